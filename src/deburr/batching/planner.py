@@ -1,0 +1,227 @@
+"""The planner: picks a batch size on every call, and backs off without losing finished work."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from deburr.batching.ladder import rung_within
+from deburr.batching.lessons import Capacity, Pace
+from deburr.batching.memory import free_host_bytes, parse_size, resident_bytes
+from deburr.batching.oom import is_out_of_memory, release_memory
+from deburr.errors import InputError, MemoryExhausted
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Finish = Callable[[int, Any], None]
+log = logging.getLogger(__name__)
+
+_CLASSES_PER_DOUBLING = 2
+_USABLE_SHARE = 0.85
+_CACHE_SHARE = 0.5
+_PACES_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One batch that was tried."""
+
+    key: Hashable
+    size: int
+    fitted: bool
+
+
+def require_positive(name: str, value: int | None) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+
+def _length(item: object) -> int:
+    return len(item) if isinstance(item, Sized) and getattr(item, "ndim", 1) else 1
+
+
+class BatchPlanner:
+    """Runs a function over items in the largest batches that fit.
+
+    `batch_size` is a ceiling. `max_memory` bounds what `used_bytes` reports, by default the process's resident
+    memory. `wait` is how many seconds to wait for memory when a single item does not fit.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | None = None,
+        max_memory: int | str | None = None,
+        wait: float = 0.0,
+        *,
+        on_attempt: Callable[[Attempt], None] | None = None,
+    ) -> None:
+        require_positive("batch_size", batch_size)
+        if not 0 <= wait < math.inf:
+            raise InputError(f"wait must be a number of seconds, not {wait!r}")
+        self.batch_size = batch_size
+        self.max_memory = None if max_memory is None else parse_size(max_memory)
+        self.wait = wait
+        self.on_attempt = on_attempt
+        self.free_bytes: Callable[[], int] = free_host_bytes
+        self.used_bytes: Callable[[], int] = resident_bytes
+        self._capacities: dict[Hashable, dict[int, Capacity]] = defaultdict(dict)
+        self._paces: dict[Hashable, Pace] = {}
+        self._caches: list[Callable[[], None]] = []
+
+    def map(
+        self,
+        fn: Callable[[list[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        key: Hashable = "default",
+        *,
+        weight: Callable[[Item], int] = _length,
+        item_bytes: Callable[[Item], int] | None = None,
+    ) -> list[Result]:
+        """`fn` over batches of `items`. Results come back in input order, each computed once."""
+        items = list(items)
+
+        def work(indices: list[int], size: int, finish: Finish) -> None:
+            results = list(fn([items[index] for index in indices]))
+            if len(results) != len(indices):
+                raise ValueError(f"the function returned {len(results)} results for {len(indices)} items")
+            for index, result in zip(indices, results):
+                finish(index, result)
+
+        estimate = None if item_bytes is None else lambda index: (0, item_bytes(items[index]))
+        return self.run(work, [weight(item) for item in items], key, estimate=estimate)
+
+    def run(
+        self,
+        work: Callable[[list[int], int, Finish], float | None],
+        weights: Sequence[int],
+        key: Hashable,
+        *,
+        waves: int = 1,
+        batch_size: int | None = None,
+        estimate: Callable[[int], tuple[int, int]] | None = None,
+        shrink: Callable[[], bool] | None = None,
+    ) -> list[Any]:
+        """The general form of `map`, for work that finishes items one by one.
+
+        `work(indices, size, finish)` gets up to `waves` batches' worth of items, keeps at most `size` in flight,
+        calls `finish(index, result)` for each, and may return how much work that was. `estimate(index)` gives the
+        bytes a batch needs, fixed and per item like this one. `shrink()` makes one item cheaper, if it can.
+        """
+        require_positive("batch_size", batch_size)
+        total = len(weights)
+        ceiling = min(batch_size or total, self.batch_size or total)
+        results: dict[int, Any] = {}
+        pending = sorted(range(total), key=weights.__getitem__)  # heaviest last, and taken first
+        for capacity in self._capacities[key].values():
+            capacity.calls += 1
+        deadline = None
+        while pending:
+            load = round(_CLASSES_PER_DOUBLING * math.log2(max(weights[pending[-1]], 1)))
+            capacity, pace = self._capacity(key, load), self._pace((key, load, total))
+            room = self._room_for(estimate, pending[-1], min(ceiling, len(pending)))
+            size = rung_within(total, min(capacity.size(total), ceiling, room))
+            size = size if batch_size else pace.size(total, size)
+            batch = pending[: -size * waves - 1 : -1]
+            live = min(size, len(batch))
+            if room:
+                started = time.perf_counter()
+                done = self._attempt(work, batch, live, results)
+                self._announce(Attempt(key, live, done is not None))
+                pending[-len(batch) :] = [index for index in reversed(batch) if index not in results]
+                if done is not None:
+                    capacity.fitted(live)
+                    if live == size:
+                        pace.record(size, done or sum(weights[i] for i in batch), time.perf_counter() - started)
+                    deadline = None
+                    continue
+                release_memory()
+                if live > 1:
+                    capacity.failed(live)
+                    continue
+            if not (self.drop_caches() or (shrink is not None and shrink())):
+                deadline = self._await_memory(key, deadline)
+        return [results[index] for index in range(total)]
+
+    def headroom(self) -> int:
+        """Bytes that may still be taken."""
+        free = self.free_bytes()
+        return free if self.max_memory is None else min(free, self.max_memory - self.used_bytes())
+
+    def allow_cache(self, size: int, drop: Callable[[], None]) -> bool:
+        """Ask to keep `size` bytes only for speed. `drop` is called if the memory is needed back."""
+        allowed = size <= _CACHE_SHARE * self.headroom()
+        if allowed and drop not in self._caches:
+            self._caches.append(drop)
+        return allowed
+
+    def drop_caches(self) -> bool:
+        caches, self._caches = self._caches, []
+        for drop in caches:
+            drop()
+        release_memory()
+        return bool(caches)
+
+    @staticmethod
+    def _attempt(work: Callable[..., float | None], batch: list[int], size: int, into: dict[int, Any]) -> float | None:
+        """The work done, or None if memory ran out. Returning ends the exception's hold on the failed tensors."""
+        try:
+            return work(batch, size, into.__setitem__) or 0.0
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return None
+
+    def _announce(self, attempt: Attempt) -> None:
+        if not attempt.fitted:
+            log.info("Out of memory in %s at batch size %d; backing off", attempt.key, attempt.size)
+        if self.on_attempt is not None:
+            self.on_attempt(attempt)
+
+    def _capacity(self, key: Hashable, load: int) -> Capacity:
+        known = self._capacities[key]
+        if load not in known:
+            limited = [other for other in known if known[other].fails is not None]
+            nearest = min(limited, key=lambda other: abs(other - load), default=None)
+            known[load] = (
+                Capacity()
+                if nearest is None
+                else known[nearest].scaled(2 ** ((nearest - load) / _CLASSES_PER_DOUBLING))
+            )
+        return known[load]
+
+    def _pace(self, key: Hashable) -> Pace:
+        if key not in self._paces and len(self._paces) >= _PACES_KEPT:
+            del self._paces[next(iter(self._paces))]
+        return self._paces.setdefault(key, Pace())
+
+    def _room_for(self, estimate: Callable[[int], tuple[int, int]] | None, index: int, wanted: int) -> int:
+        """How many items like this one are predicted to fit; no limit if the wanted number does."""
+        if estimate is not None:
+            fixed, each = estimate(index)
+            if fixed + each * wanted > _USABLE_SHARE * self.headroom():
+                release_memory()
+                return max(int(_USABLE_SHARE * self.headroom() - fixed) // max(each, 1), 0)
+        return 1 << 62
+
+    def _await_memory(self, key: Hashable, deadline: float | None) -> float:
+        if self.max_memory is not None and self.max_memory - self.used_bytes() < self.free_bytes() and (
+            self.used_bytes() > _USABLE_SHARE * self.max_memory
+        ):
+            raise MemoryExhausted(
+                f"max_memory is {self.max_memory / 1e9:.2f} GB and {self.used_bytes() / 1e9:.2f} GB is already in "
+                f"use, so not even one item of {key} fits. Raise max_memory."
+            )
+        if deadline is None:
+            deadline = time.monotonic() + self.wait
+            if self.wait:
+                log.warning("Not even one item of %s fits; waiting up to %g s for memory", key, self.wait)
+        if time.monotonic() >= deadline:
+            raise MemoryExhausted(
+                f"Out of memory: not even one item of {key} fits. Free some memory or raise max_memory, "
+                "or use shorter prompts or a smaller model."
+            )
+        time.sleep(min(1.0, self.wait / 10))
+        return deadline

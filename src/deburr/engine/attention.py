@@ -1,0 +1,169 @@
+"""The attention call that replaces the model's own: packed tokens against the slot cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from deburr.engine.cpu import simd
+from deburr.engine.cpu.attention import attend
+from deburr.engine.slots import SlotCache, index_on
+from deburr.engine.step import Feed, Unsupported
+
+NAME = "deburr"
+_NO_WINDOW = 1 << 30
+_NO_SINK = -1e29
+_POSITION_ARGUMENTS = {"position_ids", "cache_position", "logits_to_keep"}
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Sequences with about as many new tokens, padded to a rectangle for torch's attention."""
+
+    tokens: Tensor  # [sequences, new]: indices into the pass
+    positions: Tensor  # [sequences, new]
+    slots: Tensor  # [sequences, length]
+    real: Tensor  # indices into the flattened rectangle
+
+
+class Pass:
+    """The layout of one forward pass, shared by all its layers."""
+
+    def __init__(self, feeds: Sequence[Feed], cache: SlotCache, windows: Sequence[int | None]) -> None:
+        self.cache, self.windows = cache, windows
+        self.calls = 0
+        counts = np.array([len(feed.tokens) for feed in feeds])
+        past = np.array([len(feed.lane.tokens) for feed in feeds])
+        lengths = past + counts
+        self.spans = np.stack((counts.cumsum() - counts, counts, past, lengths.cumsum() - lengths), 1)
+        self.table = np.concatenate([feed.lane.slots[:length] for feed, length in zip(feeds, lengths.tolist())])
+        self.written = self.table[np.arange(counts.sum()) + np.repeat(self.spans[:, 3] + past - self.spans[:, 0], counts)]
+        self.longest = int(lengths.max())
+        self._blocks: dict[torch.device, tuple[Tensor, list[_Block], Tensor]] = {}
+
+    def next_layer(self, like: Tensor, heads: int, key_width: int, value_width: int) -> tuple[Tensor, Tensor]:
+        self.calls += 1
+        return self.cache.layer(self.calls - 1, like, heads, key_width, value_width)
+
+    def window_of(self, module: nn.Module) -> int | None:
+        index = getattr(module, "layer_idx", None)
+        index = self.calls if index is None else index
+        return self.windows[index] if index < len(self.windows) else None
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+        """Cache the new keys and values, then attend. All are [tokens, heads, width]."""
+        width = values.shape[-1]
+        on_kernel = simd.serves(queries) and not torch.is_grad_enabled()
+        if on_kernel:
+            queries, keys, values = (simd.padded(part.to(values.dtype)) for part in (queries, keys, values))
+        cached = self.next_layer(values, keys.shape[1], keys.shape[2], values.shape[2])
+        written = torch.from_numpy(self.written) if on_kernel else self._on(queries.device)[0]
+        for store, new in zip(cached, (keys, values)):
+            store.index_copy_(1, written, new.transpose(0, 1).to(store.dtype))
+        if on_kernel:
+            return self.attend_on_cpu(queries, *cached, options)[..., :width]
+        _, blocks, order = self._on(queries.device)
+        return torch.cat([_attend_block(block, queries, *cached, options) for block in blocks]).index_select(0, order)
+
+    def attend_on_cpu(self, queries: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], values.shape[2])
+        sinks = options.sinks
+        attend(
+            *map(simd.array, (out, queries, keys, values)),
+            self.spans,
+            self.table,
+            np.full(queries.shape[1], _NO_SINK, np.float32) if sinks is None else sinks.float().numpy(),
+            float(options.scale),
+            float(options.softcap or 0),
+            options.window or _NO_WINDOW,
+            self.longest,
+            torch.get_num_threads(),
+        )
+        return out
+
+    def _on(self, device: torch.device) -> tuple[Tensor, list[_Block], Tensor]:
+        """The written slots, the blocks, and the order that puts their outputs back in place."""
+        if device not in self._blocks:
+            alike = defaultdict(list)
+            for span in self.spans:
+                alike[int(span[1] - 1).bit_length() // 2].append(span)
+            blocks, covered = [], []
+            for spans in alike.values():
+                start, count, past, offset = np.array(spans).T[:, :, None]
+                new = np.minimum(np.arange(count.max()), count - 1)
+                slots = self.table[offset + np.minimum(np.arange((past + count).max()), past + count - 1)]
+                real = np.flatnonzero(np.arange(count.max()) < count)
+                covered.append((start + new).ravel()[real])
+                blocks.append(_Block(*(index_on(part, device) for part in (start + new, past + new, slots, real))))
+            order = np.concatenate(covered).argsort()
+            self._blocks[device] = index_on(self.written, device), blocks, index_on(order, device)
+        return self._blocks[device]
+
+
+def _attend_block(block: _Block, queries: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
+    (rows, new), key_heads, length = block.tokens.shape, len(keys), block.slots.shape[1]
+    group = queries.shape[1] // key_heads
+    # A key head's query heads become more rows, so that keys are read once: [rows, key heads, group * new, width]
+    folded = queries.index_select(0, block.tokens.flatten()).view(rows, new, key_heads, group, -1)
+    folded = folded.permute(0, 2, 3, 1, 4).flatten(2, 3).to(keys.dtype)
+    keys, values = (
+        part.index_select(1, block.slots.flatten()).view(key_heads, rows, length, -1).transpose(0, 1)
+        for part in (keys, values)
+    )
+    age = block.positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=keys.device)
+    visible = (age >= 0) & (age < (options.window or _NO_WINDOW))
+    if options.softcap is None and options.sinks is None and not (keys.is_cpu and torch.is_grad_enabled()):
+        mixed = nn.functional.scaled_dot_product_attention(folded, keys, values, visible, scale=options.scale)
+    else:
+        scores = folded.float() @ keys.float().mT * options.scale
+        if options.softcap is not None:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if options.sinks is not None:
+            sinks = options.sinks.float().repeat_interleave(new).view(1, key_heads, -1, 1)
+            scores = torch.cat((scores, sinks.expand(rows, -1, -1, -1)), -1)
+        mixed = (scores.softmax(-1)[..., :length] @ values.float()).to(values.dtype)
+    mixed = mixed.unflatten(2, (group, new)).permute(0, 3, 1, 2, 4).reshape(rows * new, key_heads * group, -1)
+    return mixed.index_select(0, block.real)
+
+
+current_pass: ContextVar[Pass] = ContextVar("current_pass")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # [batch, heads, tokens, width], as are key and value
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    # No mask function is registered under our name, so any mask here is one the model made for a reason of its own.
+    unknown = [name for name, extra in extras.items() if torch.is_tensor(extra) and name not in _POSITION_ARGUMENTS]
+    if attention_mask is not None or unknown or key.shape[2] != query.shape[2]:
+        raise Unsupported(f"its attention takes {', '.join(unknown) or 'a mask or keys of its own'}")
+    step = current_pass.get()
+    window = step.window_of(module) or extras.get("sliding_window")
+    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, s_aux)
+    queries, keys, values = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+    return step.attend(queries, keys, values, options).unflatten(0, (len(query), -1)).contiguous(), None
+
+
+AttentionInterface.register(NAME, _attention)

@@ -1,0 +1,217 @@
+"""A vector of 16 floats for Numba kernels. LLVM maps it to whatever registers the processor has.
+
+Arrays of uint16 hold bfloat16. Offsets count elements of a C-contiguous array, and are not checked.
+Numba's disk cache does not see edits to this file: delete `__pycache__` here after changing it.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(ir.IntType(32), LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
+
+kernel = numba.njit(cache=True, parallel=True, error_model="numpy")
+helper = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
+
+
+def serves(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float32) and not tensor.requires_grad
+
+
+def array(tensor: torch.Tensor) -> np.ndarray:
+    """A contiguous tensor's memory as the kernels see it."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def padded(tensor: torch.Tensor, value: float = 0.0) -> torch.Tensor:
+    """The tensor, contiguous, with its last dimension filled up to whole vectors."""
+    missing = -tensor.shape[-1] % LANES
+    return (torch.nn.functional.pad(tensor, (0, missing), value=value) if missing else tensor).contiguous()
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Vector")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, front_type: Any) -> None:
+        super().__init__(manager, front_type, _FLOATS)
+
+
+vector = _Vector()
+
+
+def _words(value: int) -> Any:
+    return ir.Constant(_WORDS, [value] * LANES)
+
+
+def _shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(_WORDS, list(lanes)))
+
+
+def _larger(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", left, right), right, left)  # a NaN on the left survives
+
+
+def _add(builder: Any, left: Any, right: Any) -> Any:
+    return builder.fadd(left, right)
+
+
+def _address(context: Any, builder: Any, array_type: Any, data: Any, offset: Any) -> Any:
+    start = context.make_array(array_type)(context, builder, data).data
+    lanes = _HALVES if array_type.dtype == types.uint16 else _FLOATS
+    return builder.bitcast(builder.gep(start, [offset]), lanes.as_pointer())
+
+
+@intrinsic
+def load(typing: Any, source: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(_address(context, builder, source, *args), align=2)
+        if source.dtype == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _words(16)), _FLOATS)
+        return value
+
+    return vector(source, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, target: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = args[2]
+        if target.dtype == types.uint16:  # round to nearest, ties to even
+            bits = builder.bitcast(result, _WORDS)
+            odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
+            result = builder.trunc(builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16)), _HALVES)
+        builder.store(result, _address(context, builder, target, *args[:2]), align=2)
+        return context.get_dummy_value()
+
+    return types.none(target, types.intp, vector), emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), args[0], ir.IntType(32)(0))
+        return _shuffle(builder, one, one, [0] * LANES)
+
+    return vector(types.float32), emit
+
+
+@intrinsic
+def lane(typing: Any, value: Any, index: Any) -> Any:
+    return types.float32(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+
+
+@intrinsic
+def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), args)
+
+    return vector(vector, vector, vector), emit
+
+
+@intrinsic
+def where_less(typing: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
+
+    return vector(vector, vector, vector, vector), emit
+
+
+@intrinsic
+def _two_to_the(typing: Any, shifted: Any) -> Any:
+    """2**n, from a float whose low bits hold n + 127."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(args[0], _WORDS), _words(23)), _FLOATS)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def sum_each(typing: Any, vectors: Any) -> Any:
+    """Lane i of the result is the sum of the i-th of 16 vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        level = cgutils.unpack_tuple(builder, args[0])
+        for width in (8, 4, 2, 1):
+            low = [index for index in range(2 * LANES) if not index & width]
+            high = [index + width for index in low]
+            level = [
+                builder.fadd(_shuffle(builder, left, right, low), _shuffle(builder, left, right, high))
+                for left, right in zip(level[::2], level[1::2])
+            ]
+        return level[0]
+
+    return vector(vectors), emit
+
+
+def _lanewise(combine: Callable[..., Any]) -> Any:
+    @intrinsic
+    def operation(typing: Any, left: Any, right: Any) -> Any:
+        return vector(vector, vector), lambda context, builder, signature, args: combine(builder, *args)
+
+    return operation
+
+
+def _across(combine: Callable[..., Any], group: int) -> Any:
+    """Combines each run of `group` lanes, and leaves the result in all of them."""
+
+    @intrinsic
+    def operation(typing: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            result = args[0]
+            for bit in range(group.bit_length() - 1):
+                partners = [index ^ (1 << bit) for index in range(LANES)]
+                result = combine(builder, result, _shuffle(builder, result, result, partners))
+            return result
+
+        return vector(vector), emit
+
+    return operation
+
+
+def _bind(symbol: Any, instruction: str) -> None:
+    operation = _lanewise(lambda builder, left, right: getattr(builder, instruction)(left, right))
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def implement(left, right):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202 - Numba compares signatures
+        return (lambda left, right: operation(left, right)) if left == right == vector else None
+
+
+_bind(operator.add, "fadd")
+_bind(operator.sub, "fsub")
+_bind(operator.mul, "fmul")
+_bind(operator.truediv, "fdiv")
+maximum = _lanewise(_larger)
+sum_all, max_all = _across(_add, LANES), _across(_larger, LANES)
+sum_fours, max_fours = _across(_add, 4), _across(_larger, 4)
+
+
+@helper
+def exp(value: Any) -> Any:
+    """e**value within two ulps, and exactly zero below -87."""
+    floor, rounder = splat(-87.0), splat(12582912.0 + 127.0)  # adding 1.5 * 2**23 rounds to a whole number
+    bounded = where_less(splat(88.0), value, splat(88.0), maximum(value, floor))
+    shifted = fma(bounded, splat(1.4426950408889634), rounder)
+    whole = shifted - rounder
+    rest = fma(whole, splat(2.12194440e-4), fma(whole, splat(-0.693359375), bounded))
+    series = fma(splat(1.9875691500e-4), rest, splat(1.3981999507e-3))
+    series = fma(fma(series, rest, splat(8.3334519073e-3)), rest, splat(4.1665795894e-2))
+    series = fma(fma(series, rest, splat(1.6666665459e-1)), rest, splat(5.0000001201e-1))
+    series = fma(series, rest * rest, rest) + splat(1.0)
+    return where_less(value, floor, splat(0.0), series * _two_to_the(shifted))

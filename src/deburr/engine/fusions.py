@@ -1,0 +1,143 @@
+"""Faster CPU forwards for common building blocks.
+
+A block is recognised by its code, not by its name: `transformers` copies these forwards verbatim between families,
+and a family that changes one line keeps its own.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.mistral.modeling_mistral import MistralAttention
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+from transformers.pytorch_utils import Conv1D
+
+from deburr.engine.attention import Options, current_pass
+from deburr.engine.cpu import rowwise
+from deburr.engine.cpu.products import Product
+from deburr.engine.cpu.simd import LANES, array
+
+Forward = Callable[..., Any]
+
+
+def _code(function: Any) -> tuple[Any, ...]:
+    """A function's instructions, and those of the rotary helpers it calls."""
+    function = inspect.unwrap(function if inspect.isfunction(function) else function.forward)
+    code = function.__code__
+    helpers = [name for name in code.co_names if name in ("apply_rotary_pos_emb", "rotate_half")]
+    constants = [constant for constant in code.co_consts if constant != function.__doc__]
+    return code.co_code, code.co_names, constants, [_code(function.__globals__[name]) for name in helpers]
+
+
+@cache
+def _same_code(kind: type, *references: type) -> bool:
+    return any(_code(kind) == _code(reference) for reference in references)
+
+
+def _is_rms_norm(module: Any) -> bool:
+    return _same_code(type(module), llama.LlamaRMSNorm) and module.weight.ndim == 1 and len(module.weight) % LANES == 0
+
+
+def _plain(*modules: nn.Module) -> bool:
+    return all(type(module) is nn.Linear for module in modules)
+
+
+class Fusions:
+    """The replacement forward of each module that has one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.forwards: dict[nn.Module, Forward] = {}
+        self.products: list[Product] = []
+        self._absorbed: set[nn.Module] = set()
+        for module in model.modules():
+            if module not in self._absorbed and (forward := self._replace(module)):
+                self.forwards[module] = forward
+
+    def covers(self, layer: nn.Module) -> bool:
+        """Whether nothing in the layer but its residual additions is left to torch."""
+        return all(part in self.forwards or part in self._absorbed for part in layer.modules() if part is not layer)
+
+    def pack(self) -> None:
+        for product in self.products:
+            product.pack()
+
+    def unpack(self) -> None:
+        for product in self.products:
+            product.unpack()
+
+    def _replace(self, module: Any) -> Forward | None:
+        if _plain(module) or type(module) is Conv1D:
+            return self._product(module)
+        if _is_rms_norm(module):
+            return self._norm(module)
+        if _same_code(type(module), llama.LlamaMLP):
+            return self._gated_mlp(module)
+        if _same_code(type(module), llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention):
+            return self._attention(module)
+        return None
+
+    def _product(self, *linears: Any) -> Product:
+        weights = [linear.weight.t() if type(linear) is Conv1D else linear.weight for linear in linears]
+        self.products.append(Product(weights, [linear.bias for linear in linears]))
+        self._absorbed.update(linears)
+        return self.products[-1]
+
+    @staticmethod
+    def _norm(module: Any) -> Forward:
+        gain, epsilon = module.weight.float().numpy(), float(module.variance_epsilon)
+
+        def forward(hidden_states: Tensor) -> Tensor:
+            rows = hidden_states.contiguous().view(-1)
+            out = torch.empty_like(rows)
+            rowwise.rms_norm(array(out), array(rows), gain, epsilon)
+            return out.view(hidden_states.shape)
+
+        return forward
+
+    def _gated_mlp(self, module: Any) -> Forward | None:
+        gate, up, down = module.gate_proj, module.up_proj, module.down_proj
+        if not _plain(gate, up) or type(module.act_fn) not in (nn.SiLU, SiLUActivation) or up.out_features % LANES:
+            return None
+        project, width = self._product(gate, up), up.out_features
+        self._absorbed.add(module.act_fn)
+
+        def forward(x: Tensor) -> Tensor:
+            gated = x.new_empty(x.numel() // x.shape[-1], width)
+            rowwise.silu_gate(array(gated), array(project(x)).reshape(-1))
+            return down(gated.view(*x.shape[:-1], width))
+
+        return forward
+
+    def _attention(self, module: Any) -> Forward | None:
+        width, linears = module.head_dim, (module.q_proj, module.k_proj, module.v_proj)
+        norms = [module.q_norm, module.k_norm] if _same_code(type(module), Qwen3Attention) else []
+        if not _plain(*linears) or width % (2 * LANES) or not all(map(_is_rms_norm, norms)):
+            return None
+        project, write = self._product(*linears), module.o_proj
+        self._absorbed.update(norms)
+        heads, key_heads = (linear.out_features // width for linear in linears[:2])
+        gains = [norm.weight.float().numpy() for norm in norms] or [np.ones(width, np.float32)] * 2
+        epsilon = float(norms[0].variance_epsilon) if norms else -1.0
+
+        def forward(hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **__: Any) -> tuple[Tensor, None]:
+            step = current_pass.get()
+            options = Options(module.scaling, step.window_of(module))
+            keys, values = step.next_layer(hidden_states, key_heads, width, width)
+            queries = hidden_states.new_empty(len(step.written), heads, width)
+            cos, sin = (array(part.contiguous()) for part in position_embeddings)
+            if cos.size != len(queries) * width:
+                raise ValueError("the rotary embedding does not cover whole heads")
+            projected = array(project(hidden_states))
+            rowwise.rotate_and_cache(
+                *map(array, (queries, keys, values)), projected, cos, sin, step.written, *gains, epsilon
+            )
+            return write(step.attend_on_cpu(queries, keys, values, options).view(*hidden_states.shape[:-1], -1)), None
+
+        return forward

@@ -1,0 +1,111 @@
+"""One state object per prompt: what it feeds the model next, and what it makes of the answer."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deburr.engine.backends import GeneralBackend
+from deburr.engine.drafts import Drafter
+from deburr.engine.logits import top_tokens
+from deburr.engine.step import Feed, Lane
+
+
+class Outputs:
+    """A pass's outputs. Tokens are picked for all rows at once, when the first job asks."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+        self._candidates: list[list[tuple[float, int]]] = []
+
+    @cached_property
+    def best(self) -> list[int]:
+        return top_tokens(self.rows, 1, normalise=False)[1][:, 0].tolist()
+
+    def candidates(self, count: int) -> list[list[tuple[float, int]]]:
+        if not self._candidates:
+            scores, tokens = top_tokens(self.rows, min(count, self.rows.shape[1]), normalise=True)
+            self._candidates = [list(zip(*row)) for row in zip(scores.tolist(), tokens.tolist())]
+        return self._candidates
+
+
+class Job:
+    keep = 1  # how many of the prompt's last tokens need an output
+    width = 1  # lanes at most
+    reply_room = 0  # tokens a lane may add after the prompt
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.prompt = prompt
+        self.lanes: list[Lane] = []
+        self.result: Any = None
+        self.done = False
+
+    def feeds(self, spare: int) -> list[Feed]:
+        """The next decode step, with up to `spare` guessed tokens."""
+        raise NotImplementedError
+
+    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+        """Use the outputs of this job's feeds."""
+        raise NotImplementedError
+
+
+class Reading(Job):
+    """Collects the outputs at a sequence's last `keep` tokens, and reduces them."""
+
+    def __init__(self, prompt: list[int], keep: int, reduce: Callable[[Tensor], Any]) -> None:
+        super().__init__(prompt)
+        self.keep, self._reduce = keep, reduce
+        self._pieces: list[Tensor] = []
+
+    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+        self._pieces.append(outputs.rows[rows.start : rows.stop])
+        if sum(map(len, self._pieces)) == self.keep:
+            self.result, self.done = self._reduce(torch.cat(self._pieces)), True
+            self._pieces.clear()
+
+
+class Greedy(Job):
+    def __init__(
+        self,
+        prompt: list[int],
+        limit: int,
+        end_tokens: frozenset[int],
+        decided: Callable[[list[int]], bool] | None,
+        earlier: Sequence[Sequence[int]],
+    ) -> None:
+        super().__init__(prompt)
+        self.reply_room, self._end_tokens, self._decided, self._earlier = limit, end_tokens, decided, earlier
+        self._reply: list[int] = []
+        self._guess: list[int] = []
+        self._guess_length = 2
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        return Drafter(self.prompt, self._earlier)
+
+    def feeds(self, spare: int) -> list[Feed]:
+        limit = min(spare, self._guess_length, self.reply_room - len(self._reply) - 1)
+        self._guess = self._drafter.guess(self.prompt + self._reply, limit) if limit > 0 else []
+        return [Feed(self.lanes[0], [self._reply[-1], *self._guess], 1 + len(self._guess))]
+
+    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+        for accepted, row in enumerate(rows):
+            token = outputs.best[row]
+            if token in self._end_tokens:
+                return self._finish("end")
+            self._reply.append(token)
+            if self._decided is not None and self._decided(self._reply):
+                return self._finish("decided")
+            if len(self._reply) == self.reply_room:
+                return self._finish("length")
+            if accepted < len(self._guess) and token != self._guess[accepted]:
+                del self.lanes[0].tokens[accepted - len(self._guess) :]
+                self._guess_length = max(accepted + 1, self._guess_length // 2)
+                return None
+        self._guess_length = max(self._guess_length, 2 * len(self._guess))
+        return None
+
+    def _finish(self, reason: str) -> None:
+        self.result, self.done = (self._reply, reason), True

@@ -1,0 +1,103 @@
+"""Chooses the fastest backend that gives the model's own answers."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from deburr.batching import is_out_of_memory
+from deburr.engine import states
+from deburr.engine.backends import GeneralBackend, HybridBackend, TunedBackend
+from deburr.engine.cpu import products
+from deburr.engine.step import Feed, Unsupported
+from deburr.errors import InputError, NonFiniteError
+
+log = logging.getLogger(__name__)
+
+_ATTENTION = {"full_attention", "sliding_attention", "dummy"}
+_RECURRENT = {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
+_PROBE_LENGTH = 14
+# Median error of the centred logits, relative to their size. Half precision differs by about 0.02 from rounding.
+_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-3}
+_HALF_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes that a sequence needs, measured while checking the backend."""
+
+    per_token: int
+    per_lane: int
+    per_logits_row: int
+
+
+def choose_backend(model: Any) -> tuple[GeneralBackend, Footprint]:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    tokens = torch.randint(vocabulary // 8, vocabulary // 2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0))
+    expected, reason = None, ""
+    for backend in _candidates(model):
+        if expected is None:
+            with torch.no_grad():
+                expected = model(input_ids=tokens.to(backend.device), use_cache=False).logits.float().cpu()
+            if expected.isnan().any() or expected.isposinf().any():
+                raise NonFiniteError(f"The model's outputs are not finite in {model.dtype}. Try dtype float32.")
+        try:
+            footprint = _check(backend, tokens.tolist(), expected)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+            log.debug("The %s path cannot serve this model", backend.name, exc_info=True)
+            continue
+        log.info("Engine: %s path%s", backend.name, f" (a faster one was refused: {reason})" if reason else "")
+        return backend, footprint
+    raise InputError(f"deburr cannot run {type(model).__name__}: {reason}")
+
+
+def _candidates(model: Any) -> Iterator[GeneralBackend]:
+    kinds = set(get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))[0])
+    resident = all(parameter.is_cpu for parameter in model.parameters())
+    fuse = resident and products.available(model.dtype) and not hasattr(model, "_hf_hook")
+    if kinds <= _ATTENTION:
+        yield from [TunedBackend(model, fuse=True)] if fuse else []
+        yield TunedBackend(model)
+    for kind in (HybridBackend, GeneralBackend) if kinds <= _ATTENTION | _RECURRENT else (GeneralBackend,):
+        if kind is GeneralBackend or kinds & _RECURRENT:
+            yield kind(model, fuse=fuse and kind is HybridBackend)
+    whole_prompts = GeneralBackend(model)
+    whole_prompts.piece = 1 << 30  # some recurrent layers can continue only one token at a time
+    yield whole_prompts
+
+
+def _check(backend: GeneralBackend, sequences: list[list[int]], expected: Tensor) -> Footprint:
+    """Reads two sequences in uneven pieces, then token by token, and compares with one plain pass."""
+    in_pieces = backend.piece is None or backend.piece < 1 << 30
+    cuts = [(0, 4, 11, 12, 13), (0, 6, 10, 11, 12)] if in_pieces else [(0, 11, 12, 13), (0, 10, 11, 12)]
+    errors = []
+    with backend.session(2 * _PROBE_LENGTH):
+        lanes = [backend.open(_PROBE_LENGTH) for _ in sequences]
+        for step in range(len(cuts[0]) - 1):
+            spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
+            feeds = [Feed(lane, row[span], len(row[span])) for lane, row, span in zip(lanes, sequences, spans)]
+            logits = backend.forward(feeds)
+            wanted = torch.cat([rows[span] for rows, span in zip(expected, spans)])
+            errors.append(_relative_errors(logits.float().cpu(), wanted))
+        own_cache = states.size_in_bytes(lanes[0].state[0]) if lanes[0].state else 0
+        per_token = backend.slots.bytes_per_token()
+    tolerance = _TOLERANCE.get(backend.model.dtype, _HALF_TOLERANCE)
+    if not (torch.cat(errors[1:]).median() <= tolerance and torch.cat(errors[-2:]).median() <= tolerance):
+        raise Unsupported("its outputs differ from the model's own")
+    if isinstance(backend, HybridBackend):
+        return Footprint(per_token, 2 * own_cache, logits[0].nbytes)
+    # The model's own cache is copied as it grows, and the probe cannot tell recurrent state from keys.
+    return Footprint(3 * own_cache // _PROBE_LENGTH, own_cache, logits[0].nbytes)
+
+
+def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    possible = expected > -1e4  # some models mask tokens with a huge negative logit
+    actual, expected = ((logits - logits.median(-1, keepdim=True).values).where(possible, 0) for logits in (actual, expected))
+    return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)

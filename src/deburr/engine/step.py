@@ -1,0 +1,29 @@
+"""What goes into one forward pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Lane:
+    """One sequence's place in a backend."""
+
+    prompt_length: int
+    tokens: list[int] = field(default_factory=list)  # those the model has read
+    slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where its keys lie, by position
+    state: tuple[Any, int] | None = None  # the model's own cache, and this sequence's row in it
+
+
+@dataclass(slots=True)
+class Feed:
+    """New tokens for a lane. Outputs are wanted for the last `keep` of them."""
+
+    lane: Lane
+    tokens: list[int]
+    keep: int
+
+
+class Unsupported(Exception):
+    """The model does something that this backend cannot serve exactly."""

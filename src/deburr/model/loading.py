@@ -1,0 +1,158 @@
+"""Loading a model and its tokenizer through `transformers` and accelerate."""
+
+import logging
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from deburr.batching import is_out_of_memory, parse_size
+from deburr.errors import InputError, MemoryExhausted
+from deburr.model.source import ModelSource
+
+log = logging.getLogger(__name__)
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+@contextmanager
+def _explained(source: ModelSource, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryExhausted(
+                f"model {source.name} does not fit in memory. Set loading.quantize, or offload with loading.max_memory."
+            ) from error
+        if isinstance(error, InputError) or not isinstance(error, OSError | ValueError | ImportError | SafetensorError):
+            raise
+        reason = str(error).strip().split("\n")[0]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code from its repository. If you trust that code, set loading.trust_remote_code."
+        raise InputError(f"cannot load the {what} of model {source.name}: {reason}") from error
+
+
+def load_config(source: ModelSource, trust_remote_code: bool = False) -> Any:
+    with _explained(source, "config"):
+        return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
+    with _explained(source, "tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+    if not tokenizer.encode("hello", add_special_tokens=False):
+        raise InputError(f"model {source.name} has no tokenizer files")
+    return tokenizer
+
+
+def load_model(
+    source: ModelSource,
+    dtype: str = "auto",
+    *,
+    device_map: str | Mapping[str, Any] | None = None,
+    max_memory: Mapping[str, int | str] | None = None,
+    offload_folder: Any = None,
+    quantize: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    if dtype not in ("auto", *DTYPES):
+        raise InputError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    config = load_config(source, trust_remote_code)
+    if config.is_encoder_decoder:
+        raise InputError(f"model {source.name} is an encoder-decoder; deburr edits decoder-only models")
+    device = _own_device()
+    if device_map is None:
+        device_map = "auto" if max_memory or (device.type != "cpu" and device.index is None) else {"": device}
+    on_cpu = device.type == "cpu" or device_map == "cpu"
+    # Workers must not share offloaded files, so each gets a folder of its own.
+    scratch = tempfile.TemporaryDirectory(prefix="deburr-offload-", dir=offload_folder)
+    options: dict[str, Any] = {"device_map": device_map, "offload_folder": scratch.name}
+    if max_memory:
+        options["max_memory"] = {int(key) if key.isdigit() else key: parse_size(size) for key, size in max_memory.items()}
+    for choice in [dtype] if dtype != "auto" else _fast_dtypes(config, on_cpu):
+        if quantize:
+            options["quantization_config"] = _quantization(quantize, getattr(torch, choice))
+        with _explained(source, "weights"):
+            model, report = _auto_class(config).from_pretrained(
+                source.folder,
+                dtype=getattr(torch, choice),
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+        if report["missing_keys"]:
+            missing = sorted(report["missing_keys"])
+            raise InputError(f"model {source.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
+        if choice != "float16" or dtype != "auto" or _is_finite(model):
+            break
+        log.info("float16 overflows in this model; loading it in float32")
+        del model
+    weakref.finalize(model, scratch.cleanup)
+    return model
+
+
+def _own_device() -> torch.device:
+    """Under `accelerate launch` each process takes one GPU; alone, a process may use them all."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", "0")) % torch.accelerator.device_count())
+    return torch.device(accelerator.type)
+
+
+def _auto_class(config: Any) -> Any:
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+
+
+def _fast_dtypes(config: Any, on_cpu: bool) -> list[str]:
+    """Candidates in order. Only float16 can overflow where float32 does not."""
+    if on_cpu:
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return ["bfloat16" if native and config.dtype == torch.bfloat16 else "float32"]
+    if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["float16", "float32"]
+    return ["float16", "float32"] if config.dtype == torch.float16 else ["bfloat16"]
+
+
+def _is_finite(model: Any) -> bool:
+    with torch.no_grad():
+        return bool(model(input_ids=torch.arange(64, device=model.device)[None]).logits.isfinite().all())
+
+
+def _quantization(bits: str, dtype: torch.dtype) -> Any:
+    if bits not in ("4bit", "8bit"):
+        raise InputError(f'quantize must be "4bit" or "8bit", not {bits!r}')
+    if find_spec("bitsandbytes") is None:
+        raise InputError("loading.quantize needs bitsandbytes: install deburr with its `quantize` extra")
+    if bits == "8bit":
+        # Outlier columns are chosen across the batch, which would let neighbours change a reply.
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    ids = model.generation_config.eos_token_id
+    ids = tokenizer.eos_token_id if ids is None else ids
+    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens the model can hold, if it has a limit."""
+    config = config.get_text_config(decoder=True)
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("dynamic", "linear"):
+        return int(length * rope["factor"])
+    if length and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+    return length

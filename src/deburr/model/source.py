@@ -1,0 +1,117 @@
+"""A model's files, in a folder or on the Hub. Needs no torch, so a wrong name is reported at once."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from deburr.errors import InputError
+
+# The same weights in other formats. They are neither downloaded nor exported, since they would be unedited.
+OTHER_WEIGHTS = (
+    *("*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.h5.index.json", "*.msgpack"),
+    *("*.msgpack.index.json", "*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "*.ot", "consolidated*.safetensors*"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "runs/*", "checkpoint-*/*"),
+)
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    revision: str | None  # the Hub commit; None for a folder
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+        path = Path(name).expanduser()
+        if path.is_dir():
+            source = cls(name, path.resolve(), None)
+        elif path.exists():
+            raise InputError(f"model {name} is a file. {_advice([name])}")
+        elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise InputError(f"model folder {name} does not exist")
+        else:
+            folder = _download(name, revision)
+            source = cls(name, folder, folder.name)
+        source.weight_files()
+        source.read_json("config.json")
+        return source
+
+    @property
+    def public_name(self) -> str:
+        """A name that holds no local path."""
+        return self.name if self.revision else self.folder.name
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads((self.folder / name).read_text("utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"model {self.name}: cannot read {name}: {error}") from error
+
+    def weight_files(self) -> list[Path]:
+        if (self.folder / _SINGLE).exists():
+            return [self.folder / _SINGLE]
+        if not (self.folder / _INDEX).exists():
+            advice = _advice([path.name for path in self.folder.iterdir()])
+            raise InputError(f"model {self.name} has no {_SINGLE}. {advice}")
+        files = [self.folder / name for name in sorted(set(self.read_json(_INDEX)["weight_map"].values()))]
+        for file in files:
+            if file.parent != self.folder or not file.is_file():
+                raise InputError(f"model {self.name}: its index names {file.name}, which is not in its folder")
+        return files
+
+    def side_files(self) -> list[Path]:
+        """Everything that an export carries over as it is, relative to the folder."""
+        weights = set(self.weight_files())
+        files = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file() and path not in weights]
+        return sorted(
+            file
+            for file in files
+            if not any(part.startswith(".") for part in file.parent.parts)
+            and not any(fnmatch(file.as_posix(), pattern) for pattern in OTHER_WEIGHTS)
+        )
+
+    def weights_digest(self) -> str:
+        """The same for the same weights, wherever they lie."""
+        return hashlib.sha256("".join(map(self._digest, self.weight_files())).encode()).hexdigest()
+
+    def _digest(self, file: Path) -> str:
+        blob = file.resolve()
+        if self.revision and blob.parent.name == "blobs" and len(blob.name) == 64:
+            return blob.name  # the Hub cache names large files by their SHA-256
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _advice(files: list[str]) -> str:
+    if any(name.endswith(".gguf") for name in files):
+        return "GGUF cannot be edited: use the safetensors model it was made from, and convert the export to GGUF."
+    if "adapter_config.json" in files:
+        return "It is an adapter: merge it into its base model first."
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in files):
+        return "deburr loads no pickles: convert its weights to safetensors first."
+    return "Give a Hub id, or a folder with config.json and safetensors weights."
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, list_repo_files, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=list(OTHER_WEIGHTS)))
+        if not any(folder.glob("*.safetensors")):
+            raise InputError(f"model {name} has no {_SINGLE}. {_advice(list_repo_files(name, revision=revision))}")
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"model {name} is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"model {name} has no revision {revision}") from error
+    except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise InputError(
+            f"model {name} is not a folder, and was not found on the Hugging Face Hub. Check the name and the "
+            "network; a private model needs `hf auth login`."
+        ) from error
+    return folder

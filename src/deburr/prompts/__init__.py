@@ -1,0 +1,1 @@
+"""From prompt sources to chats to token ids."""
