@@ -52,7 +52,7 @@ class GeneralBackend:
         self.device = _input_device(model)
         self.on_onednn = self.device.type == "cpu" and products.available(model.dtype)
         self.fusions = Fusions(model) if fuse else None
-        self.slots = SlotCache(0)
+        self.slots, self._slot_bytes = SlotCache(0), 0
         self._covered = self.fusions is not None and all(map(self.fusions.covers, self.layers))
         self._arguments = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in ("cache", "cache_params") if name in self._arguments), None)
@@ -66,12 +66,13 @@ class GeneralBackend:
             forwards |= self.fusions.forwards
         changes: list[tuple[Any, str, Any]] = [(module, "forward", forward) for module, forward in forwards.items()]
         changes += [(config, *setting) for config in self._configs for setting in self._settings().items()]
-        self.slots = SlotCache(capacity)
+        self.slots = SlotCache(capacity, 0 if gradients or self.device.type != "cpu" else self._slot_bytes)
         try:
             with _overridden(changes), torch.set_grad_enabled(gradients):
                 yield
+            self._slot_bytes = self._slot_bytes or self.slots.bytes_per_token()
         finally:
-            self.slots.clear()
+            self.slots = SlotCache(0)
 
     def open(self, prompt_length: int, room: int = 0, parent: Lane | None = None, shared: int = 0) -> Lane:
         """A lane with room for that many tokens, which starts with the parent's first `shared` ones."""

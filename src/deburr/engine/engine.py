@@ -22,7 +22,7 @@ from deburr.prompts.chat import Chat, require_room
 
 Prompt = str | Sequence[int]
 
-DEFAULT_CHUNK = 1024
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 _SMALLEST_CHUNK = 8
 _WAVES = 4  # batches' worth of prompts that refill each other's places before the planner looks again
 _LOGITS_PER_PASS = 32_000_000
@@ -43,12 +43,14 @@ class Engine:
         require_positive("prefill_chunk", prefill_chunk)
         self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
         self.planner = planner or BatchPlanner()
-        self.prefill_chunk = prefill_chunk or DEFAULT_CHUNK
         self.chat = Chat(tokenizer)
         self.end_tokens = end_tokens(model, tokenizer)
         self.context_length = context_length(model.config)
         self.backend, self.footprint = choose_backend(model)
         self.device = self.backend.device
+        self.prefill_chunk = prefill_chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
+        # Freeing one large block teaches glibc to keep activations' memory, not to fetch it again for every layer.
+        torch.empty(30_000_000, dtype=torch.uint8)
         if self.device.type in ("cuda", "xpu"):
             accelerator, device = torch.get_device_module(self.device), self.device
             self.planner.used_bytes = used = partial(accelerator.memory_allocated, device)

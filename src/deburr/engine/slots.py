@@ -1,13 +1,20 @@
 """The preallocated key and value cache. A slot holds one token, and any number of sequences may point at it."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+_ALIGNMENT = 64
+
 
 class SlotCache:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, host_bytes_per_token: int = 0) -> None:
         self.capacity = capacity
+        # One NumPy block gets huge pages, which are far cheaper to touch for the first time than small ones.
+        block = np.empty(capacity * host_bytes_per_token + _ALIGNMENT, np.uint8)
+        self._unused = torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :])
         self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values: [key heads, slots, width]
         self._users = np.zeros(capacity, np.int32)
         self._free = list(range(capacity - 1, -1, -1))  # handed out in rising order, so that reads are sequential
@@ -31,15 +38,19 @@ class SlotCache:
     def layer(self, index: int, like: Tensor, heads: int, key_width: int, value_width: int) -> tuple[Tensor, Tensor]:
         """Shapes are learned from the first pass, so no model's config has to be understood."""
         if index == len(self.layers):
-            keys, values = (like.new_empty(heads, self.capacity, width) for width in (key_width, value_width))
+            keys, values = (self._allocate(like, heads, self.capacity, width) for width in (key_width, value_width))
             self.layers.append((keys, values))
         return self.layers[index]
 
+    def _allocate(self, like: Tensor, *shape: int) -> Tensor:
+        size = math.prod(shape) * like.itemsize
+        if not like.is_cpu or size > len(self._unused) or torch.is_grad_enabled():
+            return like.new_empty(shape)
+        part, self._unused = self._unused[:size], self._unused[size:]
+        return part.view(like.dtype).view(shape)
+
     def bytes_per_token(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values in self.layers) // self.capacity
-
-    def clear(self) -> None:
-        self.layers.clear()
 
 
 def index_on(slots: np.ndarray, device: torch.device) -> Tensor:

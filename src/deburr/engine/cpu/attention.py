@@ -19,6 +19,7 @@ from deburr.engine.cpu.simd import (
     load,
     max_fours,
     maximum,
+    prefetch,
     splat,
     store,
     sum_each,
@@ -27,6 +28,7 @@ from deburr.engine.cpu.simd import (
 )
 
 _MASKED = -1e30
+_CACHE_LINE, _KEYS_AHEAD = 64, 24
 _KEY_OF_LANE = np.arange(LANES, dtype=np.float32) % 4
 # Offsets into a thread's scratch memory.
 _LAST, _SINK, _TOTAL, _QUERIES = 0, LANES, 2 * LANES, 3 * LANES
@@ -40,6 +42,14 @@ def _fma4(scale: Any, values: Any, sums: Any) -> Any:
         fma(scale, values[2], sums[2]),
         fma(scale, values[3], sums[3]),
     )
+
+
+@helper
+def _fetch(cached: Any, base: int, slots: Any, first: int, end: int) -> None:
+    width = cached.shape[2]
+    for key in range(first, end):
+        for at in range(0, width, _CACHE_LINE // cached.itemsize):
+            prefetch(cached, (base + slots[key]) * width + at)
 
 
 @helper
@@ -57,14 +67,19 @@ def _score_block(scratch: Any, keys: Any, k0: int, k1: int, k2: int, k3: int, wi
 
 @helper
 def _weigh(
-    scratch: Any, weights: Any, keys: Any, base: int, slots: Any, first: int, last: int, window: int, softcap: float
+    scratch: Any, weights: Any, keys: Any, values: Any, base: int, slots: Any, first: int, last: int, window: int, softcap: float, cold: bool
 ) -> None:
     """Fills `weights` with the tile's unnormalised softmax, and scratch with its totals."""
     width = keys.shape[2]
     newest = load(scratch, _LAST)
     oldest = newest - splat(window - 1)
     sinks = peak = load(scratch, _SINK)
+    if cold:  # a decode step reads each key once, from main memory, and would spend most of its time waiting
+        _fetch(keys, base, slots, first, min(first + _KEYS_AHEAD, last + 1))
     for at in range(first, last + 1, 4):
+        if cold:
+            _fetch(keys, base, slots, at + _KEYS_AHEAD, min(at + _KEYS_AHEAD + 4, last + 1))
+            _fetch(values, base, slots, at, min(at + 4, last + 1))
         scores = _score_block(
             scratch,
             keys,
@@ -166,7 +181,7 @@ def attend(
                     first = max(past + head_query // group - window + 1, 0) // 4 * 4
                     last = past + min(head_query + 3, count - 1) // group
                     base = key_head * keys.shape[1]
-                    _weigh(scratch, weights, keys, base, slots, first, last, window, softcap)
+                    _weigh(scratch, weights, keys, values, base, slots, first, last, window, softcap, head_query == 0)
                     _mix(mixed, weights, values, base, slots, first, last)
                     for row in range(min(4, count - head_query)):
                         token, member = divmod(head_query + row, group)
