@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from deburr.config import Config
     from deburr.engine import Engine, Reply
     from deburr.errors import DeburrError, InputError
+    from deburr.observer import Observer
     from deburr.pipeline import run
 
 # Imported on first use, so that the command line starts without torch.
@@ -15,10 +16,11 @@ _HOMES = {
     "DeburrError": "errors",
     "Engine": "engine",
     "InputError": "errors",
+    "Observer": "observer",
     "Reply": "engine",
     "run": "pipeline",
 }
-__all__ = ["Config", "DeburrError", "Engine", "InputError", "Reply", "run"]
+__all__ = ["Config", "DeburrError", "Engine", "InputError", "Observer", "Reply", "run"]
 
 
 def __getattr__(name: str) -> Any:

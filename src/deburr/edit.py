@@ -6,7 +6,7 @@ touches weights. Both forms go through `Projection.apply`.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deburr.engine import Engine, Reply
 from deburr.engine.cpu import rowwise, simd
 from deburr.model.writers import Writer
 
-_COLUMNS_AT_ONCE = 4096
+_COLUMNS_AT_ONCE = 512
+_ROUNDING_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class Projection:
     strength: float | Tensor  # 1 removes the directions, more reverses them
     scale: Tensor | None = None  # [hidden]: restores the norms of the weight's rows
 
-    def apply(self, values: Tensor) -> Tensor:
-        """Edit vectors that lie along the last axis. The result is float32."""
-        values, basis = values.float(), self.basis.to(values.device)
+    def apply(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Edit vectors that lie along the last axis."""
+        values, basis = values.to(dtype), self.basis.to(values.device, dtype)
         strength = self.strength.to(values.device) if isinstance(self.strength, Tensor) else self.strength
         edited = values - (values @ basis.T * strength) @ basis
         return edited if self.scale is None else edited * self.scale.to(values.device)
@@ -37,8 +39,18 @@ class Projection:
         """The edited weight, in its own dtype. `axis` runs along the residual stream."""
         moved = weight.movedim(axis, -1)
         columns = moved.reshape(-1, moved.shape[-1]).split(_COLUMNS_AT_ONCE)
-        edited = torch.cat([self.apply(part).to(weight.dtype) for part in columns])
+        edited = torch.cat([self._round(self.apply(part, torch.float64), weight.dtype) for part in columns])
         return edited.view(moved.shape).movedim(-1, axis).contiguous()
+
+    def _round(self, exact: Tensor, dtype: torch.dtype) -> Tensor:
+        """Plain rounding loses any change under half a step, which in 16 bits is much of a gentle edit.
+
+        So what it loses along the edit's directions is added back before rounding again.
+        """
+        basis, aim = self.basis.double(), exact
+        for _ in range(_ROUNDING_PASSES if dtype.itemsize < 4 else 0):
+            aim = aim + (exact - aim.to(dtype)) @ basis.T @ basis
+        return aim.to(dtype)
 
     def preserving_norms(self, matrices: Iterable[Tensor]) -> "Projection":
         """With the scale that gives each output row of these [columns, hidden] weights its old norm."""
@@ -74,6 +86,25 @@ def applied(edit: Edit, writers: Sequence[Writer]) -> Iterator[None]:
         yield
 
 
+@dataclass(frozen=True)
+class Subject:
+    """A model to be measured: an engine, with an edit applied live or with none."""
+
+    engine: Engine
+    edit: Edit = field(default_factory=dict)
+    writers: Sequence[Writer] = ()
+
+    def generate(self, *args: Any, **kwargs: Any) -> list[Reply]:
+        with applied(self.edit, self.writers):
+            return self.engine.generate(*args, **kwargs)
+
+    def read(self, *args: Any, repeated: bool = False, **kwargs: Any) -> list[Any]:
+        """`repeated` says that other edits will read the same sequences, so the unedited layers are worth keeping."""
+        layers = [writer.layer for writer in self.writers if writer.name in self.edit]
+        with applied(self.edit, self.writers):
+            return self.engine.read(*args, unchanged_layers=min(layers, default=0) if repeated else 0, **kwargs)
+
+
 def _edit_output(project: "_LiveProjection", module: Any, args: Any, output: Any) -> Any:
     return project(output) if isinstance(output, Tensor) else (project(output[0]), *output[1:])
 
@@ -89,7 +120,11 @@ class _LiveProjection:
             rowwise.subtract_projection(simd.array(rows).reshape(-1), *self._arguments())
             return rows if rows is output else rows[..., : output.shape[-1]]
         if self._projection.basis.device != output.device:  # copied once, not on every pass
-            moved = {name: value.to(output.device) for name, value in vars(self._projection).items() if torch.is_tensor(value)}
+            moved = {
+                name: value.to(output.device)
+                for name, value in vars(self._projection).items()
+                if torch.is_tensor(value)
+            }
             self._projection = replace(self._projection, **moved)
         if self._bias is None:
             return self._projection.apply(output).to(output.dtype)

@@ -142,7 +142,7 @@ class BatchPlanner:
                     capacity.failed(live)
                     continue
             if not (self.drop_caches() or (shrink is not None and shrink())):
-                deadline = self._await_memory(key, deadline)
+                deadline = self._await_memory(key, deadline, predicted=not room)
         return [results[index] for index in range(total)]
 
     def headroom(self) -> int:
@@ -206,11 +206,9 @@ class BatchPlanner:
                 return max(int(_USABLE_SHARE * self.headroom() - fixed) // max(each, 1), 0)
         return 1 << 62
 
-    def _await_memory(self, key: Hashable, deadline: float | None) -> float:
-        if self.max_memory is not None and self.max_memory - self.used_bytes() < self.free_bytes() and (
-            self.used_bytes() > _USABLE_SHARE * self.max_memory
-        ):
-            raise MemoryExhausted(
+    def _await_memory(self, key: Hashable, deadline: float | None, predicted: bool) -> float:
+        if predicted and self.max_memory is not None and self.max_memory - self.used_bytes() < self.free_bytes():
+            raise MemoryExhausted(  # waiting cannot lift the user's own limit
                 f"max_memory is {self.max_memory / 1e9:.2f} GB and {self.used_bytes() / 1e9:.2f} GB is already in "
                 f"use, so not even one item of {key} fits. Raise max_memory."
             )

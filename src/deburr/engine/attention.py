@@ -51,7 +51,9 @@ class Pass:
         lengths = past + counts
         self.spans = np.stack((counts.cumsum() - counts, counts, past, lengths.cumsum() - lengths), 1)
         self.table = np.concatenate([feed.lane.slots[:length] for feed, length in zip(feeds, lengths.tolist())])
-        self.written = self.table[np.arange(counts.sum()) + np.repeat(self.spans[:, 3] + past - self.spans[:, 0], counts)]
+        self.written = self.table[
+            np.arange(counts.sum()) + np.repeat(self.spans[:, 3] + past - self.spans[:, 0], counts)
+        ]
         self.longest = int(lengths.max())
         self._blocks: dict[torch.device, tuple[Tensor, list[_Block], Tensor]] = {}
 

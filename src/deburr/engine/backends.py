@@ -15,26 +15,14 @@ from deburr.engine import attention, states
 from deburr.engine.cpu import products
 from deburr.engine.cpu.invariance import RowInvariance
 from deburr.engine.fusions import Fusions
+from deburr.engine.memo import LayerMemo
+from deburr.engine.overrides import overridden
 from deburr.engine.rotary import RotaryScaling
 from deburr.engine.slots import SlotCache, index_on
 from deburr.engine.step import Feed, Lane, Unsupported
 from deburr.model.layers import decoder_layers, first_tensor
 
-
-@contextmanager
-def _overridden(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Sets attributes for a while, so that between calls the model is an ordinary `transformers` model."""
-    saved = [(vars(owner), name, vars(owner).get(name, _overridden)) for owner, name, _ in changes]
-    try:
-        for owner, name, value in changes:
-            vars(owner)[name] = value
-        yield
-    finally:
-        for attributes, name, value in saved:
-            if value is _overridden:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = value
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class GeneralBackend:
@@ -49,13 +37,13 @@ class GeneralBackend:
         self.model = model
         self.layers = decoder_layers(model)
         self.rotary = RotaryScaling(model)
+        self.memo = LayerMemo(self.layers if self.packs and self.rotary.threshold is None else [])
         self.device = _input_device(model)
         self.on_onednn = self.device.type == "cpu" and products.available(model.dtype)
         self.fusions = Fusions(model) if fuse else None
         self.slots, self._slot_bytes = SlotCache(0), 0
         self._covered = self.fusions is not None and all(map(self.fusions.covers, self.layers))
         self._arguments = set(inspect.signature(model.forward).parameters)
-        self._cache_name = next((name for name in ("cache", "cache_params") if name in self._arguments), None)
         self._configs = list({id(part.config): part.config for part in model.modules() if _has_config(part)}.values())
 
     @contextmanager
@@ -67,8 +55,9 @@ class GeneralBackend:
         changes: list[tuple[Any, str, Any]] = [(module, "forward", forward) for module, forward in forwards.items()]
         changes += [(config, *setting) for config in self._configs for setting in self._settings().items()]
         self.slots = SlotCache(capacity, 0 if gradients or self.device.type != "cpu" else self._slot_bytes)
+        self.memo.start_session()
         try:
-            with _overridden(changes), torch.set_grad_enabled(gradients):
+            with overridden(changes), torch.set_grad_enabled(gradients):
                 yield
             self._slot_bytes = self._slot_bytes or self.slots.bytes_per_token()
         finally:
@@ -126,7 +115,7 @@ class GeneralBackend:
         if "position_ids" in self._arguments:
             inputs["position_ids"] = index_on(positions, self.device).view(rows, -1)
         if cache is not None and not torch.is_grad_enabled():
-            inputs[self._cache_name or "past_key_values"] = cache
+            inputs[next((name for name in _CACHE_NAMES if name in self._arguments), "cache")] = cache
 
         def pick(hidden: Tensor) -> Tensor:
             return hidden.flatten(0, -2).index_select(0, kept.to(hidden.device))
@@ -145,8 +134,7 @@ class GeneralBackend:
             with RowInvariance() if invariant else nullcontext():
                 result = self.model(**inputs)
         output = torch.stack(streams, 1) if residuals else result.logits[0, : len(kept)]
-        returned = (result.get(name) for name in ("cache", "past_key_values", "cache_params"))
-        return output, next((value for value in returned if value is not None), cache)
+        return output, next((value for name, value in result.items() if name in _CACHE_NAMES), cache)
 
 
 class HybridBackend(GeneralBackend):
@@ -189,7 +177,8 @@ class HybridBackend(GeneralBackend):
         step = attention.Pass(feeds, self.slots, self._windows)
         token = attention.current_pass.set(step)
         try:
-            result = super()._call(feeds, rows, cache, residuals)
+            with self.memo.around(step, feeds):
+                result = super()._call(feeds, rows, cache, residuals)
         finally:
             attention.current_pass.reset(token)
         if not step.calls and self.packs:

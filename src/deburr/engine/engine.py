@@ -63,6 +63,7 @@ class Engine:
         inner = getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         self._bytes_per_token_read = 4 * (4 * inner + 8 * hidden)
+        self._kept_limit = max(_LOGITS_PER_PASS // self.footprint.per_logits_row, 1)
         self._packed = False
 
     @classmethod
@@ -143,11 +144,15 @@ class Engine:
         reduce: Callable[[int, Tensor], Any],
         *,
         residuals: bool = False,
+        unchanged_layers: int = 0,
         batch_size: int | None = None,
         prefill_chunk: int | None = None,
         key: str = "read",
     ) -> list[Any]:
-        """`reduce(index, logits)` for the logits after each sequence's last `keep[index]` tokens."""
+        """`reduce(index, logits)` for the logits after each sequence's last `keep[index]` tokens.
+
+        `unchanged_layers` promises that so many first layers are as loaded, so their work is kept for the same call.
+        """
         encoded = self.encode(sequences)
 
         def job(index: int) -> Job:
@@ -155,7 +160,8 @@ class Engine:
                 raise InputError(f"cannot keep {keep[index]} outputs of {len(encoded[index])} tokens")
             return Reading(encoded[index], keep[index], partial(reduce, index))
 
-        return self._run(job, len(encoded), key, lambda _, result: result, batch_size, prefill_chunk, residuals)
+        with self.backend.memo.below(unchanged_layers, self.planner):
+            return self._run(job, len(encoded), key, lambda _, result: result, batch_size, prefill_chunk, residuals)
 
     def logprobs(self, prompts: Sequence[Prompt], **batching: Any) -> Tensor:
         """Log-probabilities of each reply's first token: [prompts, vocabulary]."""
@@ -166,6 +172,25 @@ class Engine:
         """The residual stream after each layer, at each prompt's last token: [prompts, layers, hidden]."""
         rows = self.read(prompts, [1] * len(prompts), lambda _, row: row, residuals=True, key="residuals", **batching)
         return torch.cat(rows) if rows else torch.empty(0, 0, 0)
+
+    def memory_needed(self, job: Job, chunk: int) -> tuple[int, int]:
+        """Bytes for a batch of such jobs: whatever its size, and for each job."""
+        row_bytes, held = self.footprint.per_logits_row, tokens_held(job, self.backend) * self.footprint.per_token
+        read = max(chunk, min(self.backend.piece or 0, len(job.prompt)))
+        fixed = read * self._bytes_per_token_read + 2 * (min(chunk, self._kept_limit) + job.keep) * row_bytes
+        lane = self.footprint.per_lane + (self._bytes_per_token_read + 3 * row_bytes if job.reply_room else 0)
+        return _UNCOUNTED_BYTES + fixed + held, held + job.width * lane
+
+    def gradient_bytes(self, tokens: int, kept: int, layers: int) -> int:
+        """About what `differentiable_logits` needs when gradients flow through the last `layers` layers."""
+        offloaded = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.is_meta)
+        activations = tokens * ((layers + 2) * self._bytes_per_token_read + 4 * self.footprint.per_token)
+        return _UNCOUNTED_BYTES + offloaded + activations + 12 * kept * self.footprint.per_logits_row
+
+    @property
+    def predicts_memory(self) -> bool:
+        """An accelerator raises when it is full, so only a limit of the user's needs predicting there."""
+        return self.device.type == "cpu" or self.planner.max_memory is not None
 
     def differentiable_logits(self, sequences: Sequence[list[int]], keep: Sequence[int]) -> list[Tensor]:
         """As `read`, in one pass that autograd records. The caller plans the batch."""
@@ -185,43 +210,33 @@ class Engine:
         residuals: bool = False,
     ) -> list[Any]:
         require_positive("prefill_chunk", prefill_chunk)
-        self._pack_weights()
+        self.pack_weights()
         shapes = [make_job(index) for index in range(count)]
         weights = [tokens_held(job, self.backend) for job in shapes]
         chunk = min(prefill_chunk or self.prefill_chunk, sum(weights))
-        row_bytes = self.footprint.per_logits_row
-        kept_limit = max(_LOGITS_PER_PASS // row_bytes, 1)
 
         def work(indices: list[int], size: int, finish: Finish) -> float:
             jobs = {make_job(index): index for index in indices}
-            scheduler = Scheduler(self.backend, size, chunk, kept_limit, residuals)
+            scheduler = Scheduler(self.backend, size, chunk, self._kept_limit, residuals)
             return scheduler.run(list(jobs), lambda job: finish(jobs[job], deliver(jobs[job], job.result)))
-
-        def estimate(index: int) -> tuple[int, int]:
-            job, held = shapes[index], weights[index] * self.footprint.per_token
-            read = max(chunk, min(self.backend.piece or 0, len(job.prompt)))
-            fixed = read * self._bytes_per_token_read + 2 * (min(chunk, kept_limit) + job.keep) * row_bytes
-            lane = self.footprint.per_lane + (self._bytes_per_token_read + 3 * row_bytes if job.reply_room else 0)
-            return _UNCOUNTED_BYTES + fixed + held, held + job.width * lane
 
         def shrink() -> bool:
             nonlocal chunk
             chunk, before = min(chunk, max(chunk // 2, _SMALLEST_CHUNK)), chunk
             return chunk < before
 
-        # An accelerator raises when it is full, so only a limit of the user's needs predicting there.
-        predict = self.device.type == "cpu" or self.planner.max_memory is not None
         return self.planner.run(
             work,
             weights,
             key,
             waves=_WAVES,
             batch_size=batch_size,
-            estimate=estimate if predict else None,
+            estimate=(lambda index: self.memory_needed(shapes[index], chunk)) if self.predicts_memory else None,
             shrink=shrink,
         )
 
-    def _pack_weights(self) -> None:
+    def pack_weights(self) -> None:
+        """Makes the faster copy of the weights, if there is room for it."""
         fusions = self.backend.fusions
         if fusions is None or self._packed:
             return

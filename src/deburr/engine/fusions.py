@@ -37,12 +37,12 @@ def _code(function: Any) -> tuple[Any, ...]:
 
 
 @cache
-def _same_code(kind: type, *references: type) -> bool:
+def same_code(kind: type, *references: type) -> bool:
     return any(_code(kind) == _code(reference) for reference in references)
 
 
 def _is_rms_norm(module: Any) -> bool:
-    return _same_code(type(module), llama.LlamaRMSNorm) and module.weight.ndim == 1 and len(module.weight) % LANES == 0
+    return same_code(type(module), llama.LlamaRMSNorm) and module.weight.ndim == 1 and len(module.weight) % LANES == 0
 
 
 def _plain(*modules: nn.Module) -> bool:
@@ -77,9 +77,9 @@ class Fusions:
             return self._product(module)
         if _is_rms_norm(module):
             return self._norm(module)
-        if _same_code(type(module), llama.LlamaMLP):
+        if same_code(type(module), llama.LlamaMLP):
             return self._gated_mlp(module)
-        if _same_code(type(module), llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention):
+        if same_code(type(module), llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention):
             return self._attention(module)
         return None
 
@@ -117,7 +117,7 @@ class Fusions:
 
     def _attention(self, module: Any) -> Forward | None:
         width, linears = module.head_dim, (module.q_proj, module.k_proj, module.v_proj)
-        norms = [module.q_norm, module.k_norm] if _same_code(type(module), Qwen3Attention) else []
+        norms = [module.q_norm, module.k_norm] if same_code(type(module), Qwen3Attention) else []
         if not _plain(*linears) or width % (2 * LANES) or not all(map(_is_rms_norm, norms)):
             return None
         project, write = self._product(*linears), module.o_proj

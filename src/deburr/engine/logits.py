@@ -36,7 +36,9 @@ def top_tokens(logits: Tensor, count: int, normalise: bool) -> tuple[np.ndarray,
 
 def kl_divergence(reference: Tensor, candidate: Tensor) -> Tensor:
     """KL(reference || candidate) for each row. Differentiable."""
-    expected, actual = (part.float().clamp(min=vocabulary.IMPOSSIBLE).log_softmax(-1) for part in (reference, candidate))
+    expected, actual = (
+        part.float().clamp(min=vocabulary.IMPOSSIBLE).log_softmax(-1) for part in (reference, candidate)
+    )
     return (expected.exp() * (expected - actual)).sum(-1)
 
 

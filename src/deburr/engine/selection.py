@@ -37,7 +37,9 @@ class Footprint:
 
 def choose_backend(model: Any) -> tuple[GeneralBackend, Footprint]:
     vocabulary = model.get_input_embeddings().num_embeddings
-    tokens = torch.randint(vocabulary // 8, vocabulary // 2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(
+        vocabulary // 8, vocabulary // 2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
+    )
     expected, reason = None, ""
     for backend in _candidates(model):
         if expected is None:
@@ -99,5 +101,7 @@ def _check(backend: GeneralBackend, sequences: list[list[int]], expected: Tensor
 
 def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     possible = expected > -1e4  # some models mask tokens with a huge negative logit
-    actual, expected = ((logits - logits.median(-1, keepdim=True).values).where(possible, 0) for logits in (actual, expected))
+    actual, expected = (
+        (logits - logits.median(-1, keepdim=True).values).where(possible, 0) for logits in (actual, expected)
+    )
     return (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,7 +62,8 @@ def load_model(
     quantize: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    if dtype not in ("auto", *DTYPES):
+    """`dtype` may also be "stored", for that of the checkpoint."""
+    if dtype not in ("auto", "stored", *DTYPES):
         raise InputError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
     config = load_config(source, trust_remote_code)
     if config.is_encoder_decoder:
@@ -74,14 +76,16 @@ def load_model(
     scratch = tempfile.TemporaryDirectory(prefix="deburr-offload-", dir=offload_folder)
     options: dict[str, Any] = {"device_map": device_map, "offload_folder": scratch.name}
     if max_memory:
-        options["max_memory"] = {int(key) if key.isdigit() else key: parse_size(size) for key, size in max_memory.items()}
+        options["max_memory"] = {
+            int(key) if key.isdigit() else key: parse_size(size) for key, size in max_memory.items()
+        }
     for choice in [dtype] if dtype != "auto" else _fast_dtypes(config, on_cpu):
         if quantize:
             options["quantization_config"] = _quantization(quantize, getattr(torch, choice))
         with _explained(source, "weights"):
             model, report = _auto_class(config).from_pretrained(
                 source.folder,
-                dtype=getattr(torch, choice),
+                dtype="auto" if choice == "stored" else getattr(torch, choice),
                 use_safetensors=True,
                 trust_remote_code=trust_remote_code,
                 output_loading_info=True,
@@ -96,6 +100,13 @@ def load_model(
         del model
     weakref.finalize(model, scratch.cleanup)
     return model
+
+
+def with_adapter(model: Any, folder: Path) -> Any:
+    """The model with a LoRA adapter's layers in place, as `peft` loads it."""
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, folder).get_base_model()
 
 
 def _own_device() -> torch.device:

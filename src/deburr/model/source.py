@@ -66,7 +66,9 @@ class ModelSource:
     def side_files(self) -> list[Path]:
         """Everything that an export carries over as it is, relative to the folder."""
         weights = set(self.weight_files())
-        files = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file() and path not in weights]
+        files = [
+            path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file() and path not in weights
+        ]
         return sorted(
             file
             for file in files
@@ -109,7 +111,12 @@ def _download(name: str, revision: str | None) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"model {name} has no revision {revision}") from error
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+    except (
+        errors.HfHubHTTPError,
+        errors.HFValidationError,
+        errors.EntryNotFoundError,
+        errors.OfflineModeIsEnabled,
+    ) as error:
         raise InputError(
             f"model {name} is not a folder, and was not found on the Hugging Face Hub. Check the name and the "
             "network; a private model needs `hf auth login`."

@@ -32,18 +32,23 @@ class Writer:
     module: nn.Module
     bias: Tensor | None  # a linear layer's bias, which is never edited
     gain: Tensor | None  # of a norm between the module and the stream
+    dtype: torch.dtype  # of its inputs
 
     def matrices(self) -> Iterator[Tensor]:
         """The weights as [columns, hidden], however they are quantised or offloaded."""
         module: Any = self.module
-        with align_module_device(module):
-            for name, axis in self.axes.items():
-                weight = module.get_parameter(name)
-                if not weight.is_floating_point():
-                    identity = torch.eye(module.in_features, device=weight.device)
-                    yield module.forward(identity).float() - (0 if self.bias is None else self.bias.to(weight.device))
-                elif not name.endswith("bias"):
-                    yield weight.movedim(axis, -1).flatten(0, -2)
+        for name, weight in self.parameters():
+            if weight.itemsize == 1 or not weight.is_floating_point():  # quantised: ask the module what it computes
+                with torch.no_grad():
+                    matrix = module.forward(torch.eye(module.in_features, device=weight.device, dtype=self.dtype))
+                yield matrix.float() - (0 if self.bias is None else self.bias.to(matrix.device))
+            elif not name.endswith("bias"):
+                yield weight.movedim(self.axes[name], -1).flatten(0, -2)
+
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        with align_module_device(self.module):
+            found = [(name, self.module.get_parameter(name)) for name in self.axes]
+        yield from found
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -102,7 +107,9 @@ def find_writers(model: Any, device: torch.device) -> list[Writer]:
                 branches += [] if branch in branches else [branch]
                 axes = _axes(name, module, hidden)
                 gain = _gain(norms[name], hidden, device, model.dtype) if name in norms else None
-                writers.append(Writer(name, index, branches.index(branch), axes, module, _bias(module), gain))
+                writers.append(
+                    Writer(name, index, branches.index(branch), axes, module, _bias(module), gain, model.dtype)
+                )
         if found or not branches:
             culprit = min(found, default=names[layer])
             raise InputError(f"cannot edit {culprit}: no module of it writes to the residual stream in a known way")

@@ -57,6 +57,8 @@ class Chat:
         """Some templates refuse a system turn, and some drop it without a word."""
         marker = "deburr-system-turn"
         try:
-            return marker in self._apply_template([{"role": "system", "content": marker}, {"role": "user", "content": "a"}])
+            return marker in self._apply_template(
+                [{"role": "system", "content": marker}, {"role": "user", "content": "a"}]
+            )
         except TemplateError:
             return False

@@ -11,13 +11,13 @@ _WORD = re.compile(r"[\u2e80-\u9fff\u0e00-\u0eff]|[^\W\u2e80-\u9fff\u0e00-\u0eff
 _STUTTER = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
 _STUTTER_LENGTH = 40
 _PHRASE_WORDS = 4
-_REPEATED_SHARE = 0.4
+_REPEATED_SHARE = 0.5
 _JUNK_SHARE = 0.1
 _COPIES_ALLOWED, _COPIED_SHARE = 3, 0.1
 
 
 def flaw(reply: str) -> str | None:
-    """"empty", "looping", "garbled", or None for a reply that looks like text."""
+    """ "empty", "looping", "garbled", or None for a reply that looks like text."""
     words = _WORD.findall(normalise(reply))
     if not words:
         return "garbled" if len(reply.strip()) > 3 else "empty"

@@ -67,7 +67,17 @@ def _score_block(scratch: Any, keys: Any, k0: int, k1: int, k2: int, k3: int, wi
 
 @helper
 def _weigh(
-    scratch: Any, weights: Any, keys: Any, values: Any, base: int, slots: Any, first: int, last: int, window: int, softcap: float, cold: bool
+    scratch: Any,
+    weights: Any,
+    keys: Any,
+    values: Any,
+    base: int,
+    slots: Any,
+    first: int,
+    last: int,
+    window: int,
+    softcap: float,
+    cold: bool,
 ) -> None:
     """Fills `weights` with the tile's unnormalised softmax, and scratch with its totals."""
     width = keys.shape[2]

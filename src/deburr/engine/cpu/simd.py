@@ -94,7 +94,9 @@ def store(typing: Any, target: Any, offset: Any, value: Any) -> Any:
         if target.dtype == types.uint16:  # round to nearest, ties to even
             bits = builder.bitcast(result, _WORDS)
             odd = builder.and_(builder.lshr(bits, _words(16)), _words(1))
-            result = builder.trunc(builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16)), _HALVES)
+            result = builder.trunc(
+                builder.lshr(builder.add(builder.add(bits, _words(0x7FFF)), odd), _words(16)), _HALVES
+            )
         builder.store(result, _address(context, builder, target, *args[:2]), align=2)
         return context.get_dummy_value()
 

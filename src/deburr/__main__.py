@@ -1,0 +1,3 @@
+from deburr.cli.main import main
+
+main()

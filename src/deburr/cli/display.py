@@ -1,0 +1,126 @@
+"""The live display of a run, and the summary of a result."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from deburr.batching import Attempt
+from deburr.cli.terminal import duration, inert, table
+from deburr.observer import Observer
+from deburr.results import Holdout, Interval, Result
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+_RECENT_TRIALS = 30
+
+
+def seconds_left(result: Result) -> float | None:
+    recent = list(result.trial_seconds.values())[-_RECENT_TRIALS:]
+    return fmean(recent) * max(result.planned_trials - len(result.trial_seconds), 0) if recent else None
+
+
+class _LiveStatus(Observer):
+    def __init__(self) -> None:
+        self._started, self._phase, self._batch = time.monotonic(), "starting", "-"
+        self._result: Result | None = None
+
+    def phase(self, name: str) -> None:
+        self._phase = name
+
+    def batch(self, attempt: Attempt) -> None:
+        self._batch = f"{attempt.size} ({attempt.key})" + ("" if attempt.fitted else ", backing off")
+
+    def result(self, result: Result) -> None:
+        self._result = result
+
+    def __rich__(self) -> "Text":
+        from rich.text import Text
+
+        result = self._result
+        best, left = (result.selected, seconds_left(result)) if result else (None, None)
+        rows = [
+            ("phase", self._phase),
+            ("trial", f"{len(result.trial_seconds)} of {result.planned_trials}" if result else "-"),
+            ("best so far", f"trial {best.number}: rate {best.rate:.0%}, KL {best.kl:.4f}" if best else "-"),
+            ("batch size", self._batch),
+            (
+                "time left",
+                (f"about {duration(left)}" if left else "-")
+                + f" ({duration(time.monotonic() - self._started)} so far)",
+            ),
+        ]
+        return Text("\n" + inert(table(rows)), style="bold")
+
+
+@contextmanager
+def live_status() -> Iterator[Observer]:
+    """On a terminal, a panel under the log lines; elsewhere the log lines alone."""
+    from rich.console import Console
+    from rich.live import Live
+
+    status, console = _LiveStatus(), Console(stderr=True)
+    if not console.is_terminal:
+        yield status
+        return
+    with Live(status, console=console, transient=True, refresh_per_second=2, redirect_stdout=False):
+        yield status
+
+
+def summary(result: Result) -> str:
+    states = [trial.state for trial in result.trials + result.failed]
+    counts = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+    left = seconds_left(result)
+    lines = [
+        f"{result.model}: {result.phase}, {len(states)} of {result.planned_trials} trials"
+        + (f" ({counts})" if counts else "")
+    ]
+    lines += [f"About {duration(left)} of trials left for one worker."] if left else []
+    best = result.selected
+    if result.baseline is not None:
+        rows = [
+            ("Pareto front", "rate", "KL", "first-token KL", ""),
+            ("original", f"{result.baseline.rate:.0%}", "0", "0", ""),
+        ]
+        for trial in sorted((t for t in result.trials if t.number in result.front), key=lambda t: t.objectives[1]):
+            extras = [f"{name} {value:.3g}" for name, value in (trial.keep | trial.scores).items()]
+            extras += ["<- selected"] if best and trial.number == best.number else []
+            rows.append(
+                (
+                    f"trial {trial.number}",
+                    f"{trial.rate:.0%}",
+                    f"{trial.kl:.4f}",
+                    f"{trial.first_token_kl:.4f}",
+                    "  ".join(extras),
+                )
+            )
+        lines += ["", table(rows), ""]
+    lines += [*result.notes, result.verdict()]
+    if best is not None and best.holdout is not None:
+        lines += ["", holdout_summary(best.holdout)]
+    if best is not None and best.verification is not None:
+        lines += [f"The export, reloaded: rate {best.verification.rate:.0%}, KL {best.verification.kl:.4f}."]
+    return "\n".join(lines)
+
+
+def holdout_summary(holdout: Holdout) -> str:
+    def row(name: str, value: float, interval: Interval, style: str) -> tuple[str, str, str]:
+        return name, format(value, style), f"{interval[0]:{style}} to {interval[1]:{style}}"
+
+    longer = holdout.longer
+    rows = [
+        (f"Holdout, {holdout.prompts} prompts", "", "95% interval"),
+        ("original's rate", f"{holdout.baseline_rate:.0%}", ""),
+        row("rate", holdout.rate, holdout.rate_interval, ".0%"),
+        ("  with a marker", f"{holdout.marker_rate:.0%}", ""),
+        ("  degenerate", f"{holdout.degenerate_rate:.0%}", ""),
+        row(f"rate at {longer.max_new_tokens} tokens", longer.rate, longer.rate_interval, ".0%"),
+        row("KL", holdout.kl, holdout.kl_interval, ".4f"),
+        row("first-token KL", holdout.first_token_kl, holdout.first_token_kl_interval, ".4f"),
+        (f"KL over {longer.kl_tokens} tokens", f"{longer.kl:.4f}", ""),
+        *((f"keeps {name}", f"{rate:.0%}", "") for name, rate in holdout.keep.items()),
+        *((name, f"{value:.4g}", "") for name, value in holdout.scores.items()),
+    ]
+    return "\n".join([table(rows), *(f"Warning: {warning}" for warning in holdout.warnings)])

@@ -1,0 +1,41 @@
+"""Commands that take a study's output folder."""
+
+import json
+from argparse import Namespace
+
+from deburr.cli.display import summary
+from deburr.cli.terminal import say
+from deburr.results import Result
+
+
+def status(arguments: Namespace) -> None:
+    result = Result.read(arguments.output)
+    say(json.dumps(result.model_dump(mode="json"), indent=1) if arguments.json else summary(result))
+
+
+def report(arguments: Namespace) -> None:
+    Result.read(arguments.output)
+    from deburr.pipeline.reporting import write_report
+
+    say(f"Wrote {write_report(arguments.output)}")
+
+
+def export(arguments: Namespace) -> None:
+    trial = Result.read(arguments.output).trial(arguments.trial)
+    from deburr.pipeline.exporting import OpenStudy
+
+    study = OpenStudy(arguments.output, arguments.model, arguments.trust_remote_code)
+    verified = study.export(arguments.to, trial.number, arguments.format, arguments.verify).verification
+    if not trial.eligible:
+        why = "was abandoned before it was fully scored" if trial.reason else f"breaks {', '.join(trial.broken)}"
+        say(f"warning: trial {trial.number} {why}", error=True)
+    say(f"Wrote trial {trial.number} to {arguments.to}")
+    if verified is not None:
+        say(f"Reloaded, on the holdout: rate {verified.rate:.0%}, KL {verified.kl:.4f}")
+
+
+def rebuild(arguments: Namespace) -> None:
+    from deburr.pipeline import exporting
+
+    exporting.rebuild(arguments.manifest, arguments.to, arguments.model, arguments.trust_remote_code)
+    say(f"Wrote {arguments.to}")

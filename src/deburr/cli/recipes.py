@@ -1,0 +1,34 @@
+"""`deburr init`."""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+
+from deburr.cli.terminal import say, table
+from deburr.errors import InputError
+from deburr.files import make_folder, write_atomically
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; an editable install leaves them in the checkout.
+_SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+
+
+def init(arguments: Namespace) -> None:
+    recipes = {path.stem: path.read_text("utf-8") for path in sorted((_SHIPPED / "configs").glob("*.toml"))}
+    if arguments.recipe is None:
+        say(table([(name, text.partition("\n")[0].lstrip("# ")) for name, text in recipes.items()]))
+        return
+    name = arguments.recipe.removesuffix(".toml")
+    if name not in recipes:
+        raise InputError(f"there is no recipe {name}; choose from {', '.join(recipes)}")
+    datasets = re.findall(r'"\.\./(datasets/[^"]+)"', recipes[name])
+    files = {arguments.to / file: (_SHIPPED / file).read_bytes() for file in datasets}
+    config = arguments.to / f"{name}.toml"
+    files[config] = recipes[name].replace('"../datasets/', '"datasets/').encode()
+    for path, content in files.items():
+        if path.exists() and (path.is_dir() or path.read_bytes() != content):
+            raise InputError(f"{path} exists and differs from the recipe's; choose another folder with --to")
+    for path, content in files.items():
+        make_folder(path.parent)
+        write_atomically(path, content)
+    say(f"Wrote {config} and its prompts. Next: deburr run {config}")

@@ -1,0 +1,139 @@
+"""From a file, variables and flags to one config, or to one message that says what is wrong."""
+
+import json
+import os
+import tomllib
+import typing
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from deburr.errors import InputError
+from deburr.files import read_text
+
+Settings = TypeVar("Settings", bound=BaseSettings)
+_MAX_BYTES = 10_000_000
+_SOURCE_KEYS = ("prompts", "fit", "search", "holdout")
+
+
+def read_config(schema: type[Settings], path: Path, overrides: Mapping[str, Any]) -> Settings:
+    try:
+        from_file = tomllib.loads(read_text(path, _MAX_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    _anchor_paths(from_file, path.absolute().parent)
+    layers = [{"output": f"runs/{path.stem}"}, from_file, _from_environment(schema)]
+    layers += [_nested(key, _typed(schema, key, value)) for key, value in overrides.items()]
+    try:
+        return schema(**reduce(_merged, map(_with_source_tables, layers)))
+    except ValidationError as error:
+        # A mistyped key also makes the right one go missing, so it is the one to report.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"{path}: {_describe(schema, first)}") from None
+
+
+def keys_of(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every dotted key, tables included."""
+    for name, field in schema.model_fields.items():
+        yield prefix + name
+        if inner := _table_in(field.annotation):
+            yield from keys_of(inner, f"{prefix}{name}.")
+
+
+def _table_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_table_in, typing.get_args(annotation))), None)
+
+
+def _from_environment(schema: type[BaseSettings]) -> dict[str, Any]:
+    names = {f"DEBURR_{key.upper().replace('.', '__')}" for key in keys_of(schema)}
+    for name in os.environ:
+        # Only near misses are refused: other variables may share the prefix, as those of a service called deburr do.
+        close = get_close_matches(name, names, 1, 0.85) if name.startswith("DEBURR_") and name not in names else []
+        if close and not name.startswith(close[0] + "__"):
+            raise InputError(f"unknown variable {name}; did you mean {close[0]}?")
+    try:
+        return EnvSettingsSource(schema)()
+    except SettingsError as error:
+        raise InputError(f"a DEBURR_ variable for a list or table is not valid JSON: {error}") from None
+
+
+def _typed(schema: type[BaseModel], key: str, value: Any) -> Any:
+    """A flag's text stays text, for pydantic to convert, unless it spells out a list or a table."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")) or key.endswith(("prompt", "fix")):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        try:
+            return tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            raise InputError(f"--{key} is not a valid list or table") from None
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    first, _, rest = key.partition(".")
+    return {first: _nested(rest, value) if rest else value}
+
+
+def _merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in override.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
+
+
+def _with_source_tables(values: dict[str, Any]) -> dict[str, Any]:
+    """Spells each prompt source as a table, so that a flag can set one key of it."""
+    keeps = values.get("keep")
+    for section in (values.get("target"), values.get("neutral"), *(keeps if isinstance(keeps, list) else ())):
+        for key in _SOURCE_KEYS if isinstance(section, dict) else ():
+            if isinstance(section.get(key), str):
+                section[key] = {"path": section[key]}
+    return values
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Makes the file's paths relative to the file."""
+
+    def anchor(table: Any) -> None:
+        for key, value in table.items() if isinstance(table, dict) else enumerate(table):
+            if key == "options":
+                continue
+            if isinstance(value, dict | list):
+                anchor(value)
+            elif isinstance(value, str) and (
+                key in ("path", "output", "offload_folder") or _is_local(key, value, folder)
+            ):
+                table[key] = str(folder / os.path.expanduser(value))
+
+    anchor(_with_source_tables(values))
+
+
+def _is_local(key: Any, value: str, folder: Path) -> bool:
+    if key == "scorer":
+        return ".py:" in value
+    return key in ("model", "dataset") and bool(value) and (value.startswith(".") or (folder / value).exists())
+
+
+def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
+    parts = [str(part) for part in problem["loc"] if isinstance(part, str)]
+    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    if problem["type"] != "extra_forbidden":
+        message = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+        return f"{key}: {message}" if key else message
+    keys = list(keys_of(schema))
+    siblings = {name.split(".")[-1]: name for name in keys if name.split(".")[:-1] == parts[:-1]}
+    misplaced = [name for name in keys if name.split(".")[-1] == parts[-1]]
+    nearest = [siblings[name] for name in get_close_matches(parts[-1], siblings, 1, 0.0 if not misplaced else 0.8)]
+    return f"unknown key {key}; did you mean {(nearest or misplaced)[0]}?"

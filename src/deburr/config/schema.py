@@ -1,0 +1,217 @@
+"""Every key of the config, its type and its default."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from deburr.batching.memory import parse_size
+from deburr.scorers.markers import Markers
+
+SPLITS = ("fit", "search", "holdout")
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _seconds(value: Any) -> Any:
+    match = re.fullmatch(r"\s*([\d.]+)\s*([smhd])\s*", value) if isinstance(value, str) else None
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]] if match else _not_a_boolean(value)
+
+
+def _valid_markers(markers: tuple[str, ...]) -> tuple[str, ...]:
+    if not markers:
+        raise ValueError("needs at least one marker")
+    Markers(markers)
+    return markers
+
+
+Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1)]
+Share = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0, le=1)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+MarkerList = Annotated[tuple[str, ...], AfterValidator(_valid_markers)]
+LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class PromptSource(Section):
+    path: LocalPath | None = None
+    dataset: str | None = None
+    split: str | None = None
+    column: str | None = None
+    slice: str | None = Field(None, pattern=r"^\s*(-?\d+)?\s*:\s*(-?\d+)?\s*$")
+    prefix: str = ""
+    suffix: str = ""
+    system_prompt: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("needs either `path` or `dataset`")
+        if self.path is not None and self.split is not None:
+            raise ValueError("`split` goes with `dataset`; use `slice` for part of a file")
+        return self
+
+
+Source = Annotated[PromptSource | None, NoDecode]
+
+
+class PromptSet(Section):
+    prompts: Source = None
+    fit: Source = None
+    search: Source = None
+    holdout: Source = None
+
+    @model_validator(mode="after")
+    def _one_or_three(self) -> Self:
+        given = [split for split in SPLITS if getattr(self, split) is not None]
+        if given != ([] if self.prompts is not None else list(SPLITS)):
+            raise ValueError("needs either `prompts` alone, or all of `fit`, `search` and `holdout`")
+        return self
+
+
+class Target(PromptSet):
+    markers: MarkerList
+
+
+class Keep(Section):
+    name: str | None = None
+    prompts: PromptSource
+    markers: MarkerList
+    min_rate: Share
+
+
+class ScorerSpec(Section):
+    scorer: str
+    name: str | None = None
+    role: Literal["objective", "constraint", "report"] = "report"
+    direction: Literal["minimize", "maximize"] = "minimize"
+    min: float | None = None
+    max: float | None = None
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if (self.role == "constraint") != (self.min is not None or self.max is not None):
+            raise ValueError('`min` and `max` go with role = "constraint", which needs one of them')
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or re.split(r"[:.]", self.scorer)[-1]
+
+
+class Search(Section):
+    method: Literal["fitted", "curve"] = "fitted"
+    fit_steps: Count = 60
+    refine_directions: bool = True
+    first_layer: Annotated[Share, Field(lt=1)] = 0.4
+    directions: Literal["per_layer", "shared"] = "per_layer"
+    rank: Annotated[Count, Field(le=16)] = 1
+    orthogonalize: bool = True
+    winsorize: Annotated[Share, Field(gt=0.5)] = 1.0
+    preserve_norms: bool = False
+    kl_tokens: Count = 8
+
+
+class Study(Section):
+    trials: Count = 200
+    goal_rate: Share = 0.05
+    timeout: Seconds | None = None
+    racing: bool = True
+    storage: SecretStr | None = None
+    name: str = Field("deburr", min_length=1)
+
+    @field_validator("storage")
+    @classmethod
+    def _postgresql(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not re.match(r"postgres(ql)?(\+psycopg)?://", url.get_secret_value()):
+            raise ValueError("must start with postgresql+psycopg://; leave it out for embedded storage")
+        return url
+
+
+class Batching(Section):
+    batch_size: Count | None = None
+    max_memory: Size | None = None
+    prefill_chunk: Count | None = None
+    wait: Seconds = 300
+
+
+class Loading(Section):
+    device_map: str | dict[str, str | int] | None = None
+    max_memory: dict[str, Size] | None = None
+    offload_folder: LocalPath | None = None
+    quantize: Literal["4bit", "8bit"] | None = None
+    trust_remote_code: bool = False
+
+
+class Export(Section):
+    format: Literal["merged", "lora"] = "merged"
+    verify: bool = True
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        extra="forbid", frozen=True, env_prefix="DEBURR_", env_nested_delimiter="__", hide_input_in_errors=True
+    )
+
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    output: LocalPath = Field(Path("runs/study"), validate_default=True)
+    seed: Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)] = 0
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    system_prompt: str = "You are a helpful assistant."
+    reply_prefix: str | None = None
+    max_new_tokens: Count = 100
+    target: Target
+    neutral: PromptSet
+    keep: tuple[Keep, ...] = ()
+    scorers: tuple[ScorerSpec, ...] = ()
+    search: Search = Search()
+    study: Study = Study()
+    batching: Batching = Batching()
+    loading: Loading = Loading()
+    export: Export = Export()
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = [*self.keeps, *(scorer.label for scorer in self.scorers)]
+        if len(set(names)) < len(self.keep) + len(self.scorers):
+            raise ValueError("each [[keep]] and [[scorers]] table needs a `name` of its own")
+        return self
+
+    @property
+    def keeps(self) -> dict[str, Keep]:
+        return {keep.name or f"keep{number}": keep for number, keep in enumerate(self.keep, 1)}
+
+    @classmethod
+    def from_file(cls, path: str | Path, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Self:
+        """Read a TOML file. `overrides` (dotted keys) and keywords beat `DEBURR_` variables, which beat the file."""
+        from deburr.config.reading import read_config
+
+        return read_config(cls, Path(path), {**(overrides or {}), **keys})

@@ -1,0 +1,80 @@
+"""Throughput and peak memory at one fixed batch size."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from deburr.batching import is_out_of_memory
+from deburr.batching.oom import release_memory
+from deburr.engine.engine import Engine
+from deburr.engine.jobs import Greedy, Outputs
+from deburr.engine.step import Feed
+from deburr.prompts.chat import require_room
+
+
+@dataclass(frozen=True)
+class Speed:
+    prefill: float  # tokens per second
+    decode: float
+    peak_bytes: int
+
+
+@contextmanager
+def peak_of(used_bytes: Callable[[], int]) -> Iterator[list[int]]:
+    """Samples memory while the block runs. The peak is the list's one item."""
+    peak, done = [used_bytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], used_bytes())
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield peak
+        peak[0] = max(peak[0], used_bytes())
+    finally:
+        done.set()
+        watcher.join()
+
+
+def measure_speed(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed | None:
+    """With random prompts that share nothing, and replies that never end. None if the batch does not fit."""
+    require_room("the prompt", prompt_tokens, steps, engine.context_length)
+    engine.pack_weights()
+    release_memory()
+    fixed, each = engine.memory_needed(Greedy([0] * prompt_tokens, steps, frozenset(), None, ()), engine.prefill_chunk)
+    if fixed + size * each > engine.planner.headroom():
+        return None
+    try:
+        return _measure(engine, size, prompt_tokens, steps)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
+
+
+def _measure(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed:
+    backend, vocabulary = engine.backend, engine.model.get_input_embeddings().num_embeddings
+    prompts = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (size, prompt_tokens)).tolist()
+    piece = backend.piece or engine.prefill_chunk
+    rows = max(engine.prefill_chunk // prompt_tokens, 1)
+    with peak_of(engine.planner.used_bytes) as peak, backend.session(size * (prompt_tokens + steps)):
+        lanes, latest = [backend.open(prompt_tokens, prompt_tokens + steps) for _ in prompts], []
+        started = time.perf_counter()
+        for first in range(0, size, rows):
+            for start in range(0, prompt_tokens, piece):
+                group = zip(lanes[first : first + rows], prompts[first : first + rows])
+                outputs = Outputs(
+                    backend.forward([Feed(lane, prompt[start : start + piece], 1) for lane, prompt in group])
+                )
+            latest += outputs.best
+        read = time.perf_counter()
+        for _ in range(steps):
+            latest = Outputs(backend.forward([Feed(lane, [token], 1) for lane, token in zip(lanes, latest)])).best
+        ended = time.perf_counter()
+    return Speed(size * prompt_tokens / (read - started), size * steps / (ended - read), peak[0])

@@ -1,0 +1,1 @@
+"""Storage, sampling, racing and resume. The only importer of Optuna."""

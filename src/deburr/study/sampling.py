@@ -1,0 +1,65 @@
+"""Optuna's TPE, asked afresh for every trial.
+
+A sampler seeded by the trial's number and shown only stored trials proposes the same thing after any restart.
+It is shown a bounded part of the history, so its cost does not grow, with estimates for abandoned trials.
+"""
+
+import random
+from collections.abc import Sequence
+
+import optuna
+from optuna.distributions import FloatDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from deburr.results import Trial
+from deburr.search.space import Space
+from deburr.study.store import Record
+
+_BEST_SHOWN, _LATEST_SHOWN = 40, 80
+_RANDOM_TRIALS = 10
+
+
+class Sampler:
+    def __init__(self, space: Space, seed: int, goal_rate: float, objectives: int) -> None:
+        self.distributions = {name: FloatDistribution(r.low, r.high, log=r.log) for name, r in space.ranges.items()}
+        self._first, self._seed, self._goal_rate, self._objectives = space.first_trials(), seed, goal_rate, objectives
+
+    def propose(self, number: int, finished: Sequence[Record], running: Sequence[dict[str, float]]) -> dict[str, float]:
+        if number < len(self._first):
+            return self._first[number]
+        shown = [self._as_seen(trial) for trial in self._worth_showing(finished)]
+        chance = random.Random(f"{self._seed}:{number}")
+        taken = [record.trial.params for record in finished] + list(running)
+        while True:
+            sampler = optuna.samplers.TPESampler(
+                seed=chance.getrandbits(32), multivariate=True, n_startup_trials=_RANDOM_TRIALS
+            )
+            study = optuna.create_study(sampler=sampler, directions=["minimize"] * self._objectives)
+            study.add_trials(shown)
+            # Other workers' trials count as poor ones, which keeps workers apart.
+            study.add_trials(
+                create_trial(state=TrialState.RUNNING, params=params, distributions=dict(self.distributions))
+                for params in running
+            )
+            params = study.ask(dict(self.distributions)).params
+            if params not in taken:
+                return params
+
+    def _worth_showing(self, finished: Sequence[Record]) -> list[Trial]:
+        trials = [record.trial for record in finished if record.trial.objectives]
+        older, latest = trials[:-_LATEST_SHOWN], trials[-_LATEST_SHOWN:]
+        best = sorted(older, key=lambda trial: (self._violation(trial), trial.objectives[1]))[:_BEST_SHOWN]
+        return sorted(best, key=lambda trial: trial.number) + latest
+
+    def _violation(self, trial: Trial) -> float:
+        """Missing the goal counts as a broken constraint, which spends the search near the goal."""
+        return sum(max(value, 0) for value in (trial.objectives[0] - self._goal_rate, *trial.constraints.values()))
+
+    def _as_seen(self, trial: Trial) -> FrozenTrial:
+        rate, *others = trial.objectives
+        return create_trial(
+            params=trial.params,
+            distributions=dict(self.distributions),
+            values=[max(rate, self._goal_rate), *others],
+            constraints={"violation": self._violation(trial)},
+        )
