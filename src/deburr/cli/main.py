@@ -34,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+    # OpenMP's threads spin for milliseconds by default, which makes two workers on one CPU 30 times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     resumable = False
     try:
         arguments = parse(argv)

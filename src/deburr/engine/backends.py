@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from deburr.engine import attention, states
-from deburr.engine.cpu import products
+from deburr.engine.cpu import products, simd
 from deburr.engine.cpu.invariance import RowInvariance
 from deburr.engine.fusions import Fusions
 from deburr.engine.memo import LayerMemo
@@ -22,6 +22,7 @@ from deburr.engine.slots import SlotCache, index_on
 from deburr.engine.step import Feed, Lane, Unsupported
 from deburr.model.layers import decoder_layers, first_tensor
 
+WHOLE = 1 << 30  # as a piece size: prompts are never cut
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -30,6 +31,7 @@ class GeneralBackend:
 
     name = "general"
     packs = False
+    caches = True
     # Recurrent layers round differently at each cut, so prompts are cut at fixed places whatever the chunk size.
     piece: int | None = 256
 
@@ -56,6 +58,7 @@ class GeneralBackend:
         changes += [(config, *setting) for config in self._configs for setting in self._settings().items()]
         self.slots = SlotCache(capacity, 0 if gradients or self.device.type != "cpu" else self._slot_bytes)
         self.memo.start_session()
+        simd.follow_torch_threads()
         try:
             with overridden(changes), torch.set_grad_enabled(gradients):
                 yield
@@ -111,7 +114,7 @@ class GeneralBackend:
         self.rotary.lengths = np.maximum(prompt_lengths, positions + 1).reshape(rows, -1)
         kept = index_on(np.flatnonzero(left <= np.repeat([feed.keep for feed in feeds], counts)), self.device)
         tokens = np.array([token for feed in feeds for token in feed.tokens])
-        inputs = {"input_ids": index_on(tokens, self.device).view(rows, -1), "use_cache": not torch.is_grad_enabled()}
+        inputs = {"input_ids": index_on(tokens, self.device).view(rows, -1), "use_cache": self.caches and not torch.is_grad_enabled()}
         if "position_ids" in self._arguments:
             inputs["position_ids"] = index_on(positions, self.device).view(rows, -1)
         if cache is not None and not torch.is_grad_enabled():
@@ -135,6 +138,17 @@ class GeneralBackend:
                 result = self.model(**inputs)
         output = torch.stack(streams, 1) if residuals else result.logits[0, : len(kept)]
         return output, next((value for name, value in result.items() if name in _CACHE_NAMES), cache)
+
+
+class CachelessBackend(GeneralBackend):
+    """The last resort, for a model whose state is not in a cache: every pass reads its sequences from the start."""
+
+    caches = False
+    piece = WHOLE
+
+    def _run(self, feeds: Sequence[Feed], residuals: bool) -> Tensor:
+        whole = [Feed(Lane(feed.lane.prompt_length), feed.lane.tokens + feed.tokens, feed.keep) for feed in feeds]
+        return self._call(whole, len(feeds), None, residuals)[0]
 
 
 class HybridBackend(GeneralBackend):

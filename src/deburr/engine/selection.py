@@ -11,7 +11,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from deburr.batching import is_out_of_memory
 from deburr.engine import states
-from deburr.engine.backends import GeneralBackend, HybridBackend, TunedBackend
+from deburr.engine.backends import WHOLE, CachelessBackend, GeneralBackend, HybridBackend, TunedBackend
 from deburr.engine.cpu import products
 from deburr.engine.step import Feed, Unsupported
 from deburr.errors import InputError, NonFiniteError
@@ -67,17 +67,29 @@ def _candidates(model: Any) -> Iterator[GeneralBackend]:
     if kinds <= _ATTENTION:
         yield from [TunedBackend(model, fuse=True)] if fuse else []
         yield TunedBackend(model)
-    for kind in (HybridBackend, GeneralBackend) if kinds <= _ATTENTION | _RECURRENT else (GeneralBackend,):
-        if kind is GeneralBackend or kinds & _RECURRENT:
-            yield kind(model, fuse=fuse and kind is HybridBackend)
-    whole_prompts = GeneralBackend(model)
-    whole_prompts.piece = 1 << 30  # some recurrent layers can continue only one token at a time
-    yield whole_prompts
+    if kinds & _RECURRENT and kinds <= _ATTENTION | _RECURRENT:
+        yield HybridBackend(model, fuse)
+    yield GeneralBackend(model)
+    yield CachelessBackend(model)
+
+
+def _continues_in_pieces(backend: GeneralBackend, tokens: list[int]) -> bool:
+    """Some recurrent layers use their state only when given a single token. Poisoning that state shows which."""
+    with backend.session(len(tokens)):
+        lane = backend.open(len(tokens))
+        backend.forward([Feed(lane, tokens[:4], 1)])
+        layers = getattr(lane.state[0], "layers", ()) if lane.state else ()
+        found = [s for layer in layers for s in getattr(layer, "recurrent_states", {}).values() if s is not None]
+        for state in found:
+            state.fill_(torch.nan)
+        return not found or bool(backend.forward([Feed(lane, tokens[4:], 1)]).isnan().any())
 
 
 def _check(backend: GeneralBackend, sequences: list[list[int]], expected: Tensor) -> Footprint:
     """Reads two sequences in uneven pieces, then token by token, and compares with one plain pass."""
-    in_pieces = backend.piece is None or backend.piece < 1 << 30
+    if not backend.packs and not _continues_in_pieces(backend, sequences[0]):
+        backend.piece = WHOLE
+    in_pieces = backend.piece != WHOLE
     cuts = [(0, 4, 11, 12, 13), (0, 6, 10, 11, 12)] if in_pieces else [(0, 11, 12, 13), (0, 10, 11, 12)]
     errors = []
     with backend.session(2 * _PROBE_LENGTH):
@@ -91,7 +103,8 @@ def _check(backend: GeneralBackend, sequences: list[list[int]], expected: Tensor
         own_cache = states.size_in_bytes(lanes[0].state[0]) if lanes[0].state else 0
         per_token = backend.slots.bytes_per_token()
     tolerance = _TOLERANCE.get(backend.model.dtype, _HALF_TOLERANCE)
-    if not (torch.cat(errors[1:]).median() <= tolerance and torch.cat(errors[-2:]).median() <= tolerance):
+    agrees = torch.cat(errors[1:]).median() <= tolerance and torch.cat(errors[-2:]).median() <= tolerance
+    if backend.caches and not agrees:
         raise Unsupported("its outputs differ from the model's own")
     if isinstance(backend, HybridBackend):
         return Footprint(per_token, 2 * own_cache, logits[0].nbytes)

@@ -10,8 +10,18 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from deburr.edit import Projection
+from deburr.errors import InputError
 from deburr.export.manifest import Manifest
+from deburr.model.source import ModelSource
 from deburr.model.writers import Writer
+
+_REFUSED_BY_PEFT = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
+
+def require_adapter_possible(source: ModelSource) -> None:
+    kind = source.read_json("config.json").get("model_type")
+    if kind in _REFUSED_BY_PEFT:
+        raise InputError(f"peft takes no adapter on the output of a {kind} model's Mamba layers; export it merged")
 
 
 def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> None:
@@ -21,7 +31,7 @@ def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> N
         write, read = _factors(edit[writer.name])
         rank = len(read)
         prefix = f"base_model.model.{writer.name}"
-        if "weight" in writer.axes:
+        if isinstance(writer.module, torch.nn.Linear | Conv1D):
             modules.append(writer.name)
             tensors[f"{prefix}.lora_A.weight"] = read @ next(writer.matrices()).float().cpu().T
             tensors[f"{prefix}.lora_B.weight"] = write

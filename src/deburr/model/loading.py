@@ -97,7 +97,7 @@ def load_model(
         if choice != "float16" or dtype != "auto" or _is_finite(model):
             break
         log.info("float16 overflows in this model; loading it in float32")
-        del model
+        model = None  # freed before the next one is loaded
     weakref.finalize(model, scratch.cleanup)
     return model
 

@@ -9,7 +9,7 @@ from deburr.errors import InputError
 from deburr.evaluation import Evaluation, rates
 from deburr.export.checkpoint import Checkpoint
 from deburr.export.folder import describe, staged
-from deburr.export.lora import write_lora
+from deburr.export.lora import require_adapter_possible, write_lora
 from deburr.export.manifest import Format, Manifest, stored_projections
 from deburr.export.merged import write_merged
 from deburr.export.verification import Expectation
@@ -66,6 +66,8 @@ def export_trial(
         loaded.extend([] if loaded else [Workshop.load(config, source)])
         return loaded[0]
 
+    if format == "lora":
+        require_adapter_possible(source)
     checkpoint = Checkpoint(source)
     matrices = (
         (lambda name: checkpoint.matrices(study.placements[name]))

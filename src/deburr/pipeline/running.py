@@ -10,6 +10,7 @@ from pathlib import Path
 from deburr.config import Config
 from deburr.evaluation import Evaluation
 from deburr.export.folder import intact_export, require_ours
+from deburr.export.lora import require_adapter_possible
 from deburr.files import make_folder, require_creatable, write_atomically
 from deburr.observer import Observer
 from deburr.pipeline import stored as names
@@ -50,6 +51,8 @@ def run(config: Config, observer: Observer | None = None) -> Result:
 
 def _checked(inputs: Inputs) -> Inputs:
     require_ours(export_folder(inputs.config), inputs.source)
+    if inputs.config.export.format == "lora":
+        require_adapter_possible(inputs.source)
     require_prompts_fit(inputs.config, inputs.source, inputs.sets or {})
     return inputs
 

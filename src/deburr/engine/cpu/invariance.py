@@ -19,11 +19,9 @@ _GRAIN = 32768  # torch gives a thread at least this many elements
 
 def _in_whole_vectors(function: Callable[..., Tensor], values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     count = values.numel()
-    threads = min(torch.get_num_threads(), count // _GRAIN + 2)
-    # Whichever number of threads torch settles on, each must get whole vectors.
-    for share in range(count + -count % _VECTOR_PAIR, 2 * count + 2 * _VECTOR_PAIR * threads, _VECTOR_PAIR):
-        if share % (_VECTOR_PAIR * min(torch.get_num_threads(), -(-share // _GRAIN) or 1)) == 0:
-            break
+    share = count + -count % _VECTOR_PAIR
+    while share % (_VECTOR_PAIR * min(torch.get_num_threads(), -(-share // _GRAIN) or 1)):  # whole for each thread too
+        share += _VECTOR_PAIR
     flat = values.reshape(-1)
     flat = flat.contiguous() if share == count else functional.pad(flat, (0, share - count))
     return function(flat, *args, **kwargs)[:count].view(values.shape)
@@ -40,6 +38,8 @@ class RowInvariance(TorchFunctionMode):
             return products.linear(*args)
         if func in _MATRIX_PRODUCTS and not kwargs and _suits_onednn(*args):
             return products.linear(args[0], args[1].t())
+        if func in _MATRIX_PRODUCTS and not kwargs and args[1].ndim == 3 and _suits_onednn(args[1], args[0]):
+            return products.linear(args[1].mT, args[0]).mT
         if func is torch.addmm and not kwargs and args[0].ndim == 1 and _suits_onednn(*args[1:]):
             return products.linear(args[1], args[2].t(), args[0])
         if func in _TWO_FORMULAS and args and simd.serves(args[0]) and not kwargs.get("inplace"):

@@ -25,6 +25,12 @@ kernel = numba.njit(cache=True, parallel=True, error_model="numpy")
 helper = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
 
 
+def follow_torch_threads() -> None:
+    wanted = torch.get_num_threads()
+    numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(wanted)  # the two share a thread pool, and Numba's start-up resizes it
+
+
 def serves(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float32) and not tensor.requires_grad
 
