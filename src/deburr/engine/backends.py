@@ -114,7 +114,10 @@ class GeneralBackend:
         self.rotary.lengths = np.maximum(prompt_lengths, positions + 1).reshape(rows, -1)
         kept = index_on(np.flatnonzero(left <= np.repeat([feed.keep for feed in feeds], counts)), self.device)
         tokens = np.array([token for feed in feeds for token in feed.tokens])
-        inputs = {"input_ids": index_on(tokens, self.device).view(rows, -1), "use_cache": self.caches and not torch.is_grad_enabled()}
+        inputs = {
+            "input_ids": index_on(tokens, self.device).view(rows, -1),
+            "use_cache": self.caches and not torch.is_grad_enabled(),
+        }
         if "position_ids" in self._arguments:
             inputs["position_ids"] = index_on(positions, self.device).view(rows, -1)
         if cache is not None and not torch.is_grad_enabled():

@@ -1,0 +1,31 @@
+import os
+
+# Test processes run side by side, one to a core.
+os.environ.update(
+    OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error"
+)
+
+from functools import cache
+
+import pytest
+
+import zoo
+from studies import run_study, write_study
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is the folder of that family's model."""
+    return cache(lambda name: zoo.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def config_file(tiny, tmp_path):
+    return write_study(tmp_path, tiny("llama"))
+
+
+@pytest.fixture(scope="session")
+def finished(tiny, tmp_path_factory):
+    """An undisturbed study's config file and result. Tests that change its output copy it first."""
+    file = write_study(tmp_path_factory.mktemp("finished"), tiny("llama"))
+    return file, run_study(file)
