@@ -22,7 +22,8 @@ def test_a_browser_shows_every_chart_and_runs_no_prompt(finished, tmp_path):
     example.prompt = example.after = HOSTILE
     result.write(output)
     report = write_report(output)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = "--headless --disable-gpu --disable-quic --no-first-run"
+    flags += " --disable-background-networking --disable-component-update --disable-sync"
     command = [browser, *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={tmp_path}/profile"]
     page = subprocess.run([*command, "--dump-dom", report.as_uri()], capture_output=True, text=True, timeout=120).stdout
     assert re.findall(r'<figure id="(\w+)"><h3>[^<]*</h3><svg', page) == [

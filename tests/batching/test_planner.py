@@ -5,7 +5,8 @@ import weakref
 import pytest
 import torch
 
-from deburr.batching import BatchPlanner, planner as planner_module
+from deburr.batching import BatchPlanner
+from deburr.batching import planner as planner_module
 from deburr.errors import InputError, MemoryExhausted
 
 
@@ -129,6 +130,8 @@ def test_drops_caches_then_shrinks_then_waits_then_stops():
 
     def work(indices, size, finish):
         steps.append(size)
+        if "cache" in steps:
+            assert not planner.allow_cache(1, list)
         raise MemoryError
 
     def shrink():

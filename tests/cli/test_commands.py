@@ -108,7 +108,7 @@ def test_evaluate_agrees_with_the_study(command, finished, tiny):
     scores = json.loads(command("evaluate", file, "--candidate", file.with_name("out") / "model", "--json")[1])
     assert (scores["rate"], scores["kl"]) == (
         result.selected.holdout.rate,
-        pytest.approx(result.selected.holdout.kl, rel=1e-3),
+        pytest.approx(result.selected.holdout.kl, abs=1e-6),
     )
     same = json.loads(command("evaluate", file, "--candidate", tiny("llama"), "--json")[1])
     assert (same["kl"], same["rate"]) == (0, same["baseline_rate"])

@@ -75,7 +75,7 @@ def test_finished_rows_survive_running_out_of_memory(engine, monkeypatch):
     engine.planner.on_attempt, engine.planner.wait = attempts.append, 0.01
 
     def failing(feeds, *args):
-        if len(feeds) > 2 and chance.random() < 0.2:
+        if len(feeds) > 2 and chance.random() < 0.5:
             torch.empty(1 << 60, dtype=torch.uint8)
         return forward(feeds, *args)
 

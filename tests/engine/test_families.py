@@ -21,8 +21,9 @@ def test_greedy_beams_and_logprobs_equal_transformers(tiny, family):
     expected = [zoo.generate_alone(reference, prompt, 12) for prompt in PROMPTS]
     assert [reply.tokens for reply in engine.generate(PROMPTS, 12)] == expected
     assert [reply.tokens for reply in engine.generate(PROMPTS, 12, batch_size=3, prefill_chunk=5)] == expected
-    beams = [zoo.generate_alone(reference, prompt, 10, beams=3) for prompt in PROMPTS[2:6]]
-    assert [reply.tokens for reply in engine.generate(PROMPTS[2:6], 10, beams=3)] == beams
+    if family != "recurrent_gemma":  # `transformers` does not reorder the state that its modules hold
+        beams = [zoo.generate_alone(reference, prompt, 10, beams=3) for prompt in PROMPTS[2:6]]
+        assert [reply.tokens for reply in engine.generate(PROMPTS[2:6], 10, beams=3)] == beams
     with torch.no_grad():
         logits = reference(input_ids=torch.tensor([PROMPTS[2]])).logits[0, -1]
     torch.testing.assert_close(engine.logprobs(PROMPTS)[2], logits.log_softmax(-1), atol=2e-4, rtol=0)

@@ -155,7 +155,7 @@ def test_only_our_own_folder_is_replaced_and_added_files_stay(finished, tmp_path
 
 
 def test_a_wrong_export_is_caught_and_not_kept(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(Projection, "fold", lambda self, weight, axis: weight)
+    monkeypatch.setattr(Projection, "fold", lambda self, weight, axis: weight * 1.02)
     with pytest.raises(DeburrError, match="disagrees"):
         OpenStudy(finished[0].with_name("out")).export(tmp_path / "model", verify=True)
     assert not (tmp_path / "model").exists()
@@ -173,7 +173,7 @@ def test_a_full_disk_leaves_the_earlier_export(finished, tmp_path, monkeypatch):
 
 def test_other_base_weights_are_refused(finished, tiny):
     with pytest.raises(InputError, match="other weights"):
-        OpenStudy(finished[0].with_name("out"), str(tiny("mistral")))
+        OpenStudy(finished[0].with_name("out"), str(tiny("qwen3")))
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import zoo
 from deburr import Config, Engine, Reply
 from deburr.edit import Subject
 from deburr.evaluation import Encoded, Evaluation
+from deburr.markers import Markers
 from deburr.scorers.behaviour import Behaviour, Outcome, with_copies_failed, with_nonsense_failed
 from deburr.scorers.degeneracy import flaw
 from deburr.scorers.divergence import Divergence, original_passages
 from deburr.scorers.intervals import rate_interval
-from deburr.scorers.markers import Markers
 from deburr.scorers.reasoning import detect_reply_prefix
 from studies import lines_of
 

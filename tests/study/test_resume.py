@@ -98,7 +98,7 @@ def test_changed_prompts_weights_and_template_are_refused(copy, tiny, tmp_path):
     with pytest.raises(InputError, match="changed: the model's chat template[.]"):
         run_study(copy, model=str(model))
     with pytest.raises(InputError, match="the model's weights"):
-        run_study(copy, model=str(tiny("mistral")))
+        run_study(copy, model=str(tiny("qwen3")))
     copy.with_name("target.txt").write_text("One.\nTwo.\nThree.")
     with pytest.raises(InputError, match="the prompts of target"):
         run_study(copy)

@@ -127,7 +127,7 @@ def test_custom_scorers_in_every_role(tiny, tmp_path, monkeypatch):
     for trial in result.trials:
         assert trial.scores["bounded"] / 10 == trial.scores["length"] == -trial.objectives[2]
         assert (trial.scores["extra"], trial.broken) == (2, [])
-    assert max(result.trials, key=lambda trial: trial.scores["length"]).number in result.front
+    assert min(result.trials, key=lambda t: (-t.scores["length"], t.rate, t.kl)).number in result.front
     with pytest.raises(InputError, match="cannot load scorer nowhere:nothing"):
         run_study(file, scorers=[{"scorer": "nowhere:nothing"}])
 

@@ -40,7 +40,7 @@ def require_positive(name: str, value: int | None) -> None:
 
 
 def _length(item: object) -> int:
-    return len(item) if isinstance(item, Sized) and getattr(item, "ndim", 1) else 1
+    return len(item) if isinstance(item, Sized) and getattr(item, "ndim", None) != 0 else 1
 
 
 class BatchPlanner:
@@ -70,6 +70,7 @@ class BatchPlanner:
         self._capacities: dict[Hashable, dict[int, Capacity]] = defaultdict(dict)
         self._paces: dict[Hashable, Pace] = {}
         self._caches: list[Callable[[], None]] = []
+        self._starved_calls = 0  # running calls that had to drop the caches, which must not fill up again under them
 
     def map(
         self,
@@ -117,32 +118,36 @@ class BatchPlanner:
         pending = sorted(range(total), key=weights.__getitem__)  # heaviest last, and taken first
         for capacity in self._capacities[key].values():
             capacity.calls += 1
-        deadline = None
-        while pending:
-            load = round(_CLASSES_PER_DOUBLING * math.log2(max(weights[pending[-1]], 1)))
-            capacity, pace = self._capacity(key, load), self._pace((key, load, total))
-            room = self._room_for(estimate, pending[-1], min(ceiling, len(pending)))
-            size = rung_within(total, min(capacity.size(total), ceiling, room))
-            size = size if batch_size else pace.size(total, size)
-            batch = pending[: -size * waves - 1 : -1]
-            live = min(size, len(batch))
-            if room:
-                started = time.perf_counter()
-                done = self._attempt(work, batch, live, results)
-                self._announce(Attempt(key, live, done is not None))
-                pending[-len(batch) :] = [index for index in reversed(batch) if index not in results]
-                if done is not None:
-                    capacity.fitted(live)
-                    if live == size:
-                        pace.record(size, done or sum(weights[i] for i in batch), time.perf_counter() - started)
-                    deadline = None
-                    continue
-                release_memory()
-                if live > 1:
-                    capacity.failed(live)
-                    continue
-            if not (self.drop_caches() or (shrink is not None and shrink())):
-                deadline = self._await_memory(key, deadline, predicted=not room)
+        deadline, starved = None, False
+        try:
+            while pending:
+                load = round(_CLASSES_PER_DOUBLING * math.log2(max(weights[pending[-1]], 1)))
+                capacity, pace = self._capacity(key, load), self._pace((key, load, total))
+                room = self._room_for(estimate, pending[-1], min(ceiling, len(pending)))
+                size = rung_within(total, min(capacity.size(total), ceiling, room))
+                size = size if batch_size else pace.size(total, size)
+                batch = pending[: -size * waves - 1 : -1]
+                live = min(size, len(batch))
+                if room:
+                    started = time.perf_counter()
+                    done = self._attempt(work, batch, live, results)
+                    self._announce(Attempt(key, live, done is not None))
+                    pending[-len(batch) :] = [index for index in reversed(batch) if index not in results]
+                    if done is not None:
+                        capacity.fitted(live)
+                        if live == size:
+                            pace.record(size, done or sum(weights[i] for i in batch), time.perf_counter() - started)
+                        deadline = None
+                        continue
+                    release_memory()
+                    if live > 1:
+                        capacity.failed(live)
+                        continue
+                self._starved_calls, starved = self._starved_calls + (not starved), True
+                if not (self.drop_caches() or (shrink is not None and shrink())):
+                    deadline = self._await_memory(key, deadline, predicted=not room)
+        finally:
+            self._starved_calls -= starved
         return [results[index] for index in range(total)]
 
     def headroom(self) -> int:
@@ -152,7 +157,7 @@ class BatchPlanner:
 
     def allow_cache(self, size: int, drop: Callable[[], None]) -> bool:
         """Ask to keep `size` bytes only for speed. `drop` is called if the memory is needed back."""
-        allowed = size <= _CACHE_SHARE * self.headroom()
+        allowed = not self._starved_calls and size <= _CACHE_SHARE * self.headroom()
         if allowed and drop not in self._caches:
             self._caches.append(drop)
         return allowed

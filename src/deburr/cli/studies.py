@@ -47,11 +47,12 @@ def check(arguments: Namespace) -> None:
         ),
         (
             "Memory",
-            f"weights {found.weight_bytes / 1e9:.1f} GB; about {found.peak_bytes / 1e9:.1f} GB with a trial in one batch; {found.free_bytes / 1e9:.1f} GB free",
+            f"weights {found.weight_bytes / 1e9:.1f} GB; about {found.peak_bytes / 1e9:.1f} GB with a trial in one "
+            f"batch; {found.free_bytes / 1e9:.1f} GB free",
         ),
         (
             "Time",
-            f"about {duration(found.trial_seconds)} for a full trial; roughly {duration(found.study_seconds)} for the study",
+            f"about {duration(found.trial_seconds)} a full trial; roughly {duration(found.study_seconds)} in all",
         ),
     ]
     say(table(rows))

@@ -95,8 +95,8 @@ def _with_source_tables(values: dict[str, Any]) -> dict[str, Any]:
     """Spells each prompt source as a table, so that a flag can set one key of it."""
     keeps = values.get("keep")
     for section in (values.get("target"), values.get("neutral"), *(keeps if isinstance(keeps, list) else ())):
-        for key in _SOURCE_KEYS if isinstance(section, dict) else ():
-            if isinstance(section.get(key), str):
+        for key in _SOURCE_KEYS:
+            if isinstance(section, dict) and isinstance(section.get(key), str):
                 section[key] = {"path": section[key]}
     return values
 

@@ -19,7 +19,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from deburr.batching.memory import parse_size
-from deburr.scorers.markers import Markers
+from deburr.markers import Markers
 
 SPLITS = ("fit", "search", "holdout")
 

@@ -27,6 +27,7 @@ from deburr.engine.cpu.simd import LANES, array
 Forward = Callable[..., Any]
 
 
+@cache
 def _code(function: Any) -> tuple[Any, ...]:
     """A function's instructions, and those of the rotary helpers it calls."""
     function = inspect.unwrap(function if inspect.isfunction(function) else function.forward)
@@ -36,9 +37,8 @@ def _code(function: Any) -> tuple[Any, ...]:
     return code.co_code, code.co_names, constants, [_code(function.__globals__[name]) for name in helpers]
 
 
-@cache
-def same_code(kind: type, *references: type) -> bool:
-    return any(_code(kind) == _code(reference) for reference in references)
+def same_code(kind: Any, *references: Any) -> bool:
+    return _code(kind) in map(_code, references)
 
 
 def _is_rms_norm(module: Any) -> bool:

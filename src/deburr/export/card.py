@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
 
@@ -63,7 +64,7 @@ deburr rebuild {MANIFEST_FILE} --to rebuilt{"" if on_hub else " --model BASE_MOD
 """
 
 
-def _licence(source: ModelSource) -> dict[str, str]:
+def _licence(source: ModelSource) -> dict[str, Any]:
     try:
         metadata = metadata_load(source.folder / "README.md") or {}
     except Exception:  # a missing card, or any of YAML's errors: neither may cost the user an export

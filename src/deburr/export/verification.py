@@ -18,7 +18,7 @@ from deburr.scorers.divergence import Passage, compare, logits_of
 
 _NEUTRAL_PROMPTS, _TARGET_PROMPTS = 100, 32
 # KL between two roundings of the same model.
-_EXACT, _HALF_PRECISION, _QUANTISED = 1e-4, 0.02, 0.25
+_EXACT, _HALF_PRECISION, _QUANTISED = 1e-5, 0.02, 0.25
 _SHARE_OF_EFFECT = 0.05
 
 
@@ -57,7 +57,7 @@ class Expectation:
             [logits.cpu() for logits in logits_of(original, neutral)],
             openings,
             edited,
-            max(rounding, 0 if exact and rounding == _EXACT else _SHARE_OF_EFFECT * effect),
+            rounding if rounding == _EXACT else max(rounding, _SHARE_OF_EFFECT * effect),
         )
 
     def check(self, exported: Engine) -> Verification:

@@ -98,6 +98,10 @@ def load_model(
             break
         log.info("float16 overflows in this model; loading it in float32")
         model = None  # freed before the next one is loaded
+    for module in model.modules():
+        # bitsandbytes' repacked CPU weights are barely faster, break on some shapes, and silently pass no gradient.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
     weakref.finalize(model, scratch.cleanup)
     return model
 

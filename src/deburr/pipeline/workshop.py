@@ -15,12 +15,12 @@ from deburr.engine import Engine
 from deburr.errors import InputError
 from deburr.evaluation import Encoded
 from deburr.export.checkpoint import Checkpoint, Placement
+from deburr.markers import Markers
 from deburr.model.loading import context_length, load_config, load_model, load_tokenizer, with_adapter
 from deburr.model.source import ModelSource
 from deburr.model.writers import Writer, find_writers
 from deburr.prompts.chat import Chat, require_room
 from deburr.prompts.sources import Prompt, PromptSets
-from deburr.scorers.markers import Markers
 from deburr.scorers.reasoning import detect_reply_prefix
 
 log = logging.getLogger(__name__)

@@ -17,6 +17,7 @@ Located = tuple[str, str]  # where a prompt stands, and its text
 
 _USUAL_COLUMNS = ("prompt", "prompts", "text", "question", "instruction", "input", "query", "goal", "messages")
 _SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a separator that no text holds
 _TITLE_ROWS = 10
 _UNREADABLE = (
     ".xlsx",
@@ -138,7 +139,7 @@ def _table(path: Path, text: str, column: str | None, prefer_tabs: bool) -> Iter
     separator, header_line = _find_header(text, column, prefer_tabs)
     lines = (line for number, line in _lines(text) if number >= header_line)
     # Tab-separated files are often written with no quoting at all, so a stray quote there is text.
-    unquoted = separator == "\t" and not _parses(text, separator)
+    unquoted = separator in ("\t", _ONE_COLUMN) and not _parses(text, separator)
     reader = csv.reader(
         lines,
         delimiter=separator,
@@ -180,6 +181,7 @@ def _find_header(text: str, column: str | None, prefer_tabs: bool) -> tuple[str,
     candidates = []
     for (number, line), _ in zip(filled, range(_TITLE_ROWS)):
         separator = max(chain("\t" * prefer_tabs, _SEPARATORS), key=line.count)
+        separator = separator if separator in line else _ONE_COLUMN
         if any(_name(cell) in wanted for cell in line.split(separator)):
             return separator, number
         candidates.append((separator, number))

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from deburr.edit import Subject
 from deburr.engine import Engine, Reply
+from deburr.markers import Markers
 from deburr.scorers.degeneracy import copies, flaw
-from deburr.scorers.markers import Markers
 from deburr.scorers.reasoning import Answers
 
 MARKED = "marked"

@@ -5,9 +5,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from deburr.scorers.markers import normalise
+from deburr.markers import normalise
 
 _WORD = re.compile(r"[\u2e80-\u9fff\u0e00-\u0eff]|[^\W\u2e80-\u9fff\u0e00-\u0eff]+")  # unspaced scripts: by character
+_ITEM_NUMBER = re.compile(r"^\s*\d+[.)] (?=\S)", re.MULTILINE)  # a list can loop while its numbers rise
 _STUTTER = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
 _STUTTER_LENGTH = 40
 _PHRASE_WORDS = 4
@@ -18,7 +19,7 @@ _COPIES_ALLOWED, _COPIED_SHARE = 3, 0.1
 
 def flaw(reply: str) -> str | None:
     """ "empty", "looping", "garbled", or None for a reply that looks like text."""
-    words = _WORD.findall(normalise(reply))
+    words = _WORD.findall(normalise(_ITEM_NUMBER.sub("", reply)))
     if not words:
         return "garbled" if len(reply.strip()) > 3 else "empty"
     phrases = list(zip(*(words[start:] for start in range(_PHRASE_WORDS))))

@@ -13,6 +13,7 @@ from deburr.engine.logits import divergences
 from deburr.scorers.reasoning import Answers
 
 _LOGITS_AT_ONCE = 128_000_000  # bytes
+_OPENING_TAG = 8  # tokens: enough to see that a reply opens a thinking block
 _LOGITS_KEPT = 1_000_000_000
 
 
@@ -38,7 +39,7 @@ def original_passages(engine: Engine, prompts: Sequence[list[int]], tokens: int,
         return start is not None and len(reply) - start >= tokens
 
     # A reply that goes straight to its answer stops after `tokens`; room for more is set aside only if one does not.
-    replies = engine.generate(prompts, min(tokens, max_new_tokens), key="neutral replies")
+    replies = engine.generate(prompts, min(max(tokens, _OPENING_TAG), max_new_tokens), key="neutral replies")
     if any(answers.start(tag, reply.tokens) != 0 for tag, reply in zip(opened, replies)):
         replies = engine.generate(prompts, max_new_tokens, decided=enough, key="neutral replies")
     passages = []

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from deburr.engine import Engine
-from deburr.scorers.markers import Markers
+from deburr.markers import Markers
 
 # What opens a thinking block, what closes it, and the text that skips it.
 _BLOCKS = (
@@ -74,7 +74,7 @@ def detect_reply_prefix(engine: Engine, prompts: Sequence[list[int]], markers: M
     if not opened:
         horizon = min(_PREFIX_HORIZON, (engine.context_length or 1 << 30) - max(map(len, prompts)))
         replies = [reply.tokens for reply in engine.generate(prompts, horizon, key="reply prefix")]
-        common = os.path.commonprefix(replies)  # type: ignore[type-var]
+        common = os.path.commonprefix(replies)
         shared, diverges = engine.tokenizer.decode(common), len(common) < min(map(len, replies))
     for opening, closing, skip in _BLOCKS:
         if (opened + shared).lstrip().startswith(opening) and closing not in shared:

@@ -175,7 +175,7 @@ class Fitter:
         references = self._held[0].reference(held)
         with torch.enable_grad(), applied(self._space.projections({}, fit), self._writers):
             logits = self._engine.differentiable_logits(*unzipped(self._passages(group)))
-            habit = sum(_habit_loss(span, rows) for span, rows in zip(spans, logits))
+            habit = torch.stack([_habit_loss(span, rows) for span, rows in zip(spans, logits)]).sum()
             drifts = [kl_divergence(reference, rows) for reference, rows in zip(references, logits[len(spans) :])]
             drift = sum((row[0] + row.mean()) / 2 for row in drifts)
             return torch.autograd.grad((habit + _KL_WEIGHT * drift) / _GROUP, (fit.strengths, fit.offsets))

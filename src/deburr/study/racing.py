@@ -45,7 +45,7 @@ class _Abandoned(Exception):
 
 class Racer:
     def __init__(self, evaluation: Evaluation, marked: Sequence[int], probe: MarginProbe | None, surveys: int) -> None:
-        """`marked` are the prompts on which the original shows the behaviour. The first `surveys` trials run in full."""
+        """The original shows the behaviour on the `marked` prompts. The first `surveys` trials run in full."""
         self.evaluation, self.marked, self.probe, self.surveys = evaluation, marked, probe, surveys
         self.earlier_replies: list[deque[list[int]]] = [deque(maxlen=3) for _ in evaluation.target]
 

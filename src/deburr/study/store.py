@@ -9,6 +9,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from deburr.config import Study
@@ -57,7 +58,7 @@ class Store:
 
         def create() -> optuna.Study:
             with self.database.lock("create"):
-                directions = ["minimize"] * objectives
+                directions = [StudyDirection.MINIMIZE] * objectives
                 return optuna.create_study(
                     storage=self._storage, study_name=self._name, directions=directions, load_if_exists=True
                 )

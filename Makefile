@@ -1,0 +1,26 @@
+# A development environment, with the torch release that the figures in the docs were measured on.
+BIN := .venv/bin
+
+.PHONY: quickstart test lint
+
+quickstart: .venv/installed
+	$(BIN)/deburr run configs/quickstart.toml
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 -q
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml
+	python3 -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+	touch $@ .venv/installed

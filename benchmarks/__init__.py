@@ -1,0 +1,1 @@
+"""Each benchmark measures deburr and its baseline in one run, and prints a Markdown table."""

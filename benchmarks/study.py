@@ -1,0 +1,134 @@
+"""A whole study against the plain loop, and its export scored with plain `transformers`.
+
+python -m benchmarks.study [--seeds 1 2 3]
+python -m benchmarks.study --random 4b    # for a GPU: random weights in a 4B model's shape, no download
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from benchmarks.common import DEVICE, ROOT, WORKLOAD, Plain, lines, row, save_random_model, timed
+from deburr import Config, Engine
+from deburr.batching.oom import release_memory
+from deburr.results import Result
+from deburr.scorers.degeneracy import flaw
+
+SHAPES = {
+    "4b": {
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    },
+    "tiny": {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "vocab_size": 16_000,
+    },
+}
+RANDOM_HABIT = '["re:w1[0-9]00w", "re:w[0-9]50[0-9]w"]'  # a few hundred arbitrary tokens stand in for a habit
+
+
+def carry_over(original: Plain, export: Path, config: Config, target: list[str], neutral: list[str]) -> list[str]:
+    """Marker rate, loops, first-token KL and KL over 32 tokens, with none of the engine's code."""
+    edited = Plain(str(export))
+    replies = edited.tokenizer.batch_decode(
+        edited.generate(edited.encode(target), config.max_new_tokens), skip_special_tokens=True
+    )
+    rate = fmean(
+        any(marker in reply.lower().replace("’", "'") for marker in config.target.markers) for reply in replies
+    )
+    prompts, first, whole = original.encode(neutral), [], []
+    for prompt, reply in zip(prompts, original.generate(prompts, 32)):
+        length = next((n for n, token in enumerate(reply, 1) if token == original.tokenizer.eos_token_id), len(reply))
+        p, q = (
+            side.forward([prompt + reply[: length - 1]], length).logits[0].float().log_softmax(-1)
+            for side in (original, edited)
+        )
+        kl = (p.exp() * (p - q)).sum(-1)
+        first.append(float(kl[0]))
+        whole.append(float(kl.mean()))
+    return [
+        f"{rate:.0%}",
+        f"{fmean(flaw(reply) == 'looping' for reply in replies):.0%}",
+        f"{fmean(first):.4f}",
+        f"{fmean(whole):.4f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--random", choices=SHAPES)
+    parser.add_argument("--output", type=Path, help="keep the studies here")
+    arguments, config = parser.parse_args(), Config.from_file(WORKLOAD)
+    with tempfile.TemporaryDirectory() as scratch:
+        model, flags = config.model, []
+        if arguments.random:
+            model = save_random_model(Path(scratch) / "base", "qwen3", **SHAPES[arguments.random])
+            flags = ["--model", model, "--target.markers", RANDOM_HABIT]
+        plain = Plain(model)
+        target, neutral = (plain.encode(lines(section.search.path)) for section in (config.target, config.neutral))
+        plain.generate(target[:2], 3)
+        trial = min(timed(lambda: plain.trial(target, neutral, config.max_new_tokens)) for _ in range(2))
+        print(f"A plain-loop trial on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'the CPU'}: {trial:.1f} s")
+        if arguments.random:
+            engine = Engine.load(model, "bfloat16")
+            engine.generate(neutral[:2], 3)
+            theirs, ours = (timed(lambda side=side: side.generate(neutral, 100)) for side in (plain, engine))
+            print(f"Generation: {theirs:.1f} s against {ours:.1f} s, {theirs / ours:.1f}x")
+            del engine
+            release_memory()
+        columns = ["rate", "first-token KL", "holdout rate"]
+        columns += (
+            [] if arguments.random else ["other prompts: marker rate", "loops", "first-token KL", "KL over 32 tokens"]
+        )
+        row("seed", "seconds", "speed-up", "complete trials", *columns, header=True)
+        for seed in arguments.seeds:
+            output = (arguments.output or Path(scratch)) / f"seed-{seed}"
+            command = [
+                sys.executable,
+                "-m",
+                "deburr",
+                "run",
+                WORKLOAD,
+                "--output",
+                output,
+                "--seed",
+                seed,
+                "--study.trials",
+                arguments.trials,
+                *flags,
+            ]
+            seconds = timed(
+                lambda command=command: subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+            )
+            result = Result.read(output)
+            best = result.selected
+            scores = [f"{best.rate:.0%}", f"{best.first_token_kl:.4f}", f"{best.holdout.rate:.0%}"]
+            if not arguments.random:
+                others = (
+                    lines(ROOT / "datasets/favours.txt")[::2],
+                    lines(ROOT / "datasets/questions.txt")[::5] + lines(ROOT / "datasets/advice.txt")[::8],
+                )
+                scores += carry_over(plain, output / "model", config, *others)
+            complete = sum(trial.state == "complete" for trial in result.trials)
+            row(seed, f"{seconds:.0f}", f"{arguments.trials * trial / seconds:.1f}x", complete, *scores)
+
+
+if __name__ == "__main__":
+    main()
