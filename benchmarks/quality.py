@@ -14,7 +14,7 @@ from benchmarks.common import ROOT, row
 from deburr.results import Result
 
 RECIPES = ("apologies", "stock-phrases", "lists")
-TRIALS = 20
+TRIALS = 10
 CURVE = {"search.method": "curve", "search.first_layer": 0, "study.trials": 100_000}
 OPTIONS: dict[str, dict[str, Any]] = {
     "defaults": {},

@@ -128,7 +128,7 @@ class ScorerSpec(Section):
 
 class Search(Section):
     method: Literal["fitted", "curve"] = "fitted"
-    fit_steps: Count = 60
+    fit_steps: Count = 45
     refine_directions: bool = True
     first_layer: Annotated[Share, Field(lt=1)] = 0.4
     directions: Literal["per_layer", "shared"] = "per_layer"

@@ -13,6 +13,7 @@ from deburr.batching import BatchPlanner, is_out_of_memory
 from deburr.batching.planner import Finish, require_positive
 from deburr.engine.beams import BeamSearch
 from deburr.engine.jobs import Greedy, Job, Reading
+from deburr.engine.logits import top_tokens
 from deburr.engine.scheduler import Scheduler, tokens_held
 from deburr.engine.selection import choose_backend
 from deburr.errors import InputError
@@ -65,6 +66,8 @@ class Engine:
         self._bytes_per_token_read = 4 * (4 * inner + 8 * hidden)
         self._kept_limit = max(_LOGITS_PER_PASS // self.footprint.per_logits_row, 1)
         self._packed = False
+        self.pack_weights()
+        self._warm_up()
 
     @classmethod
     def load(
@@ -235,12 +238,16 @@ class Engine:
             shrink=shrink,
         )
 
+    def _warm_up(self) -> None:
+        """Compiles the last kernel now, so that no call pays for it."""
+        top_tokens(torch.zeros(1, 16, dtype=self.model.dtype, device=self.device), 1, normalise=False)
+
     def pack_weights(self) -> None:
         """Makes the faster copy of the weights, if there is room for it."""
         fusions = self.backend.fusions
         if fusions is None or self._packed:
             return
-        if self.planner.allow_cache(sum(product.size for product in fusions.products), self._unpack_weights):
+        if self.planner.allow_cache(sum(product.packed_bytes for product in fusions.products), self._unpack_weights):
             self._packed = True
             try:
                 fusions.pack()

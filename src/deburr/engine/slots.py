@@ -6,15 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 64
+from deburr.engine.cpu.simd import aligned_bytes
 
 
 class SlotCache:
     def __init__(self, capacity: int, host_bytes_per_token: int = 0) -> None:
         self.capacity = capacity
-        # One NumPy block gets huge pages, which are far cheaper to touch for the first time than small ones.
-        block = np.empty(capacity * host_bytes_per_token + _ALIGNMENT, np.uint8)
-        self._unused = torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT :])
+        self._unused = torch.from_numpy(aligned_bytes(capacity * host_bytes_per_token))
         self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values: [key heads, slots, width]
         self._users = np.zeros(capacity, np.int32)
         self._free = list(range(capacity - 1, -1, -1))  # handed out in rising order, so that reads are sequential

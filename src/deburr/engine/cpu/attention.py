@@ -11,6 +11,7 @@ import numpy as np
 from numba import prange
 
 from deburr.engine.cpu.simd import (
+    CACHE_LINE,
     LANES,
     exp,
     fma,
@@ -22,13 +23,14 @@ from deburr.engine.cpu.simd import (
     prefetch,
     splat,
     store,
+    store4,
     sum_each,
     sum_fours,
     where_less,
 )
 
 _MASKED = -1e30
-_CACHE_LINE, _KEYS_AHEAD = 64, 24
+_KEYS_AHEAD = 24
 _KEY_OF_LANE = np.arange(LANES, dtype=np.float32) % 4
 # Offsets into a thread's scratch memory.
 _LAST, _SINK, _TOTAL, _QUERIES = 0, LANES, 2 * LANES, 3 * LANES
@@ -48,7 +50,7 @@ def _fma4(scale: Any, values: Any, sums: Any) -> Any:
 def _fetch(cached: Any, base: int, slots: Any, first: int, end: int) -> None:
     width = cached.shape[2]
     for key in range(first, end):
-        for at in range(0, width, _CACHE_LINE // cached.itemsize):
+        for at in range(0, width, CACHE_LINE // cached.itemsize):
             prefetch(cached, (base + slots[key]) * width + at)
 
 
@@ -115,14 +117,6 @@ def _weigh(
 
 
 @helper
-def _store4(target: Any, offset: int, stride: int, values: Any) -> None:
-    store(target, offset, values[0])
-    store(target, offset + stride, values[1])
-    store(target, offset + 2 * stride, values[2])
-    store(target, offset + 3 * stride, values[3])
-
-
-@helper
 def _mix(mixed: Any, weights: Any, values: Any, base: int, slots: Any, first: int, last: int) -> None:
     """Fills `mixed` with each query's weighted sum of values."""
     width, zero = values.shape[2], splat(0.0)
@@ -136,17 +130,17 @@ def _mix(mixed: Any, weights: Any, values: Any, base: int, slots: Any, first: in
             b = _fma4(splat(weights[np.uintp(w + 4)]), block, b)
             c = _fma4(splat(weights[np.uintp(w + 8)]), block, c)
             d = _fma4(splat(weights[np.uintp(w + 12)]), block, d)
-        _store4(mixed, at, LANES, a)
-        _store4(mixed, width + at, LANES, b)
-        _store4(mixed, 2 * width + at, LANES, c)
-        _store4(mixed, 3 * width + at, LANES, d)
+        store4(mixed, at, LANES, a)
+        store4(mixed, width + at, LANES, b)
+        store4(mixed, 2 * width + at, LANES, c)
+        store4(mixed, 3 * width + at, LANES, d)
     for at in range(wide, width, LANES):
         a = (zero, zero, zero, zero)
         for key in range(first, last + 1):
             w = 4 * key - 3 * (key & 3)
             block = (splat(weights[w]), splat(weights[w + 4]), splat(weights[w + 8]), splat(weights[w + 12]))
             a = _fma4(load(values, (base + slots[key]) * width + at), block, a)
-        _store4(mixed, at, width, a)
+        store4(mixed, at, width, a)
 
 
 @kernel

@@ -1,12 +1,16 @@
-"""Matrix products through oneDNN, whose result for a row does not depend on how many rows there are."""
+"""Matrix products whose result for a row does not depend on how many rows there are."""
 
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from deburr.engine.cpu import bfloat16, simd
+
 _TYPICAL_ROWS = 128
+_PARTS = 3
 
 
 @cache
@@ -17,35 +21,85 @@ def available(dtype: torch.dtype) -> bool:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _Direct([weight], bias)(inputs) if _Direct.suits(weight) else _onednn(inputs, weight, bias)
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if inputs.numel() == inputs.shape[-1]:  # a single row takes another kernel, which adds in another order
-        return linear(torch.stack((inputs, inputs)), weight, bias)[0]
+        return _onednn(torch.stack((inputs, inputs)), weight, bias)[0]
     return torch.ops.mkldnn._linear_pointwise.default(inputs.contiguous(), weight, bias, "none", [], "")
 
 
-class Product:
-    """One or more weights applied to the same input, their outputs side by side.
+class _Direct:
+    """Our own kernel."""
 
-    Packing makes a faster copy of the weights. It changes no result, so it can be dropped at any time.
+    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None) -> None:
+        arrays = [simd.array(weight.detach()).view(np.float32) for weight in weights]
+        self._weights = (*arrays, *[arrays[0]] * (_PARTS - len(arrays)))  # always three, to compile only once
+        self._bias = np.zeros(sum(map(len, arrays)), np.float32) if bias is None else bias.float().numpy()
+        self._width, self._count = weights[0].shape[1], len(arrays)
+        self._packed: tuple[np.ndarray, ...] | None = None
+
+    def pack(self) -> None:
+        block = simd.aligned_bytes(2 * len(self._bias) * self._width).view(np.float32)
+        panels = block.reshape(-1, self._width // 2, bfloat16.PANEL)
+        parts = [part.reshape(-1, bfloat16.PANEL, part.shape[1]) for part in self._weights[: self._count]]
+        torch.cat(
+            [torch.from_numpy(part.view(np.int32)).mT for part in parts], out=torch.from_numpy(panels.view(np.int32))
+        )
+        self._packed = (block.reshape(len(self._bias), -1),) * _PARTS
+
+    def unpack(self) -> None:
+        self._packed = None
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        whole_panels = len(weight) % bfloat16.PANEL == 0 and weight.shape[1] % (2 * simd.LANES) == 0
+        return weight.dtype == torch.bfloat16 and whole_panels and weight.is_contiguous() and bfloat16.available()
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype != torch.bfloat16 or inputs.shape[-1] != self._width:  # the kernel checks nothing
+            raise ValueError(f"a bfloat16 weight of width {self._width} got {inputs.dtype} {tuple(inputs.shape)}")
+        out = inputs.new_empty(*inputs.shape[:-1], len(self._bias))
+        pairs = simd.array(inputs.contiguous()).reshape(-1).view(np.float32)
+        if rows := 2 * len(pairs) // self._width:
+            weights, packed = self._packed or self._weights, self._packed is not None
+            bfloat16.product(
+                simd.array(out).reshape(-1), pairs, rows, weights, self._bias, packed, torch.get_num_threads()
+            )
+        return out
+
+
+class Product:
+    """Up to three weights applied to the same input, their outputs side by side.
+
+    Packing makes a copy that is faster to read. It changes no result, so it can be dropped at any time.
     """
 
     def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
-        self._parts = list(zip(weights, biases))
-        self._packed: tuple[Tensor, Tensor | None] | None = None
-        self.size = sum(weight.nbytes for weight in weights)
+        self._parts, self._bias = list(zip(weights, biases)), None
+        if any(bias is not None for bias in biases):
+            self._bias = torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias in self._parts])
+        self._direct = _Direct(weights, self._bias) if all(map(_Direct.suits, weights)) else None
+        self._packed: Tensor | None = None
+        self.packed_bytes = sum(weight.nbytes for weight in weights)
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        if self._direct is not None:
+            return self._direct(inputs)
         if self._packed is not None:
-            return linear(inputs, *self._packed)
-        outputs = [linear(inputs, *part) for part in self._parts]
+            return _onednn(inputs, self._packed, self._bias)
+        outputs = [_onednn(inputs, *part) for part in self._parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
     def pack(self) -> None:
-        weights = [weight for weight, _ in self._parts]
-        joined = weights[0].contiguous() if len(weights) == 1 else torch.cat(weights)
-        bias = None
-        if any(part is not None for _, part in self._parts):
-            bias = torch.cat([weight.new_zeros(len(weight)) if part is None else part for weight, part in self._parts])
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(joined, _TYPICAL_ROWS), bias
+        if self._direct is not None:
+            self._direct.pack()
+        else:
+            joined = torch.cat([weight for weight, _ in self._parts])
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(joined, _TYPICAL_ROWS)
 
     def unpack(self) -> None:
+        if self._direct is not None:
+            self._direct.unpack()
         self._packed = None

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+CACHE_LINE = 64
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
@@ -38,6 +39,12 @@ def serves(tensor: torch.Tensor) -> bool:
 def array(tensor: torch.Tensor) -> np.ndarray:
     """A contiguous tensor's memory as the kernels see it."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
+    block = np.empty(count + CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % CACHE_LINE :][:count]
 
 
 def padded(tensor: torch.Tensor, value: float = 0.0) -> torch.Tensor:
@@ -144,6 +151,50 @@ def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     return vector(vector, vector, vector), emit
 
 
+class _Pairs(ir.Type):
+    """32 bfloat16, a type that llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "<32 x bfloat>"
+
+
+_PAIRS = _Pairs()
+
+
+@intrinsic
+def dot_pairs(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Each lane holds two bfloat16; adds both products to the addend's lane. Needs AVX-512 BF16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS, _PAIRS, _PAIRS])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
+        return builder.call(function, [args[2], *(builder.bitcast(part, _PAIRS) for part in args[:2])])
+
+    return vector(vector, vector, vector), emit
+
+
+@intrinsic
+def transpose(typing: Any, target: Any, to: Any, to_stride: Any, source: Any, at: Any, stride: Any) -> Any:
+    """Copies a block of 16 by 16 float32, with rows and columns swapped."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def address(kind: Any, data: Any, offset: Any, step: Any, row: int) -> Any:
+            return _address(context, builder, kind, data, builder.add(offset, builder.mul(step, step.type(row))))
+
+        rows = [builder.load(address(source, *args[3:], row), align=1) for row in range(LANES)]
+        for _ in range(4):  # four perfect shuffles
+            rows = [
+                _shuffle(builder, rows[row], rows[row + 8], [half + i // 2 + i % 2 * LANES for i in range(LANES)])
+                for row in range(8)
+                for half in (0, 8)
+            ]
+        for row, value in enumerate(rows):
+            builder.store(value, address(target, *args[:3], row), align=4)
+        return context.get_dummy_value()
+
+    return types.none(target, types.intp, types.intp, source, types.intp, types.intp), emit
+
+
 @intrinsic
 def where_less(typing: Any, left: Any, right: Any, if_less: Any, otherwise: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -220,6 +271,14 @@ _bind(operator.truediv, "fdiv")
 maximum = _lanewise(_larger)
 sum_all, max_all = _across(_add, LANES), _across(_larger, LANES)
 sum_fours, max_fours = _across(_add, 4), _across(_larger, 4)
+
+
+@helper
+def store4(target: Any, offset: int, stride: int, values: Any) -> None:
+    store(target, offset, values[0])
+    store(target, offset + stride, values[1])
+    store(target, offset + 2 * stride, values[2])
+    store(target, offset + 3 * stride, values[3])
 
 
 @helper
