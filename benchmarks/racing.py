@@ -26,7 +26,7 @@ def main() -> None:
         if kl < result.selected.kl and evaluation.score(subject).rate <= result.goal_rate:
             winners.append(kl)
     loss = 1 - min(winners, default=result.selected.kl) / result.selected.kl
-    row("abandoned for KL", "in fact 3% under the best so far", "would have been selected", "KL lost", header=True)
+    row("abandoned for KL", "in fact had 3% less KL", "would have been selected", "KL lost", header=True)
     row(len(dropped), better, len(winners), f"{loss:.1%}")
 
 

@@ -212,6 +212,6 @@ def test_a_quantised_source_is_offered_the_adapter_before_the_study(tiny, tmp_pa
     file = write_study(tmp_path, model)
     with pytest.raises(InputError, match="stored quantised.*lora"):
         run_study(file)
-    assert not (tmp_path / "out" / "result.json").exists()
+    assert not (tmp_path / "out" / "study").exists()
     assert run_study(file, study__trials=1, export__format="lora").selected.verification is not None
     assert (tmp_path / "out" / "adapter" / "adapter_model.safetensors").exists()

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from deburr.batching.ladder import rung_within
 from deburr.batching.lessons import Capacity, Pace
@@ -17,6 +17,8 @@ from deburr.errors import InputError, MemoryExhausted
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Finish = Callable[[int, Any], None]
+Work = Callable[[list[int], int, Finish], float | None]
+Estimate = Callable[[int], tuple[int, int]]
 log = logging.getLogger(__name__)
 
 _CLASSES_PER_DOUBLING = 2
@@ -41,6 +43,32 @@ def require_positive(name: str, value: int | None) -> None:
 
 def _length(item: object) -> int:
     return len(item) if isinstance(item, Sized) and getattr(item, "ndim", None) != 0 else 1
+
+
+@dataclass(eq=False)
+class _Call:
+    work: Work
+    weights: Sequence[int]
+    key: Hashable
+    waves: int
+    batch_size: int | None
+    estimate: Estimate | None
+
+    def __post_init__(self) -> None:
+        self.results: dict[int, Any] = {}
+        self.pending = sorted(range(len(self.weights)), key=self.weights.__getitem__)  # the heaviest is taken first
+
+    def attempt(self, size: int) -> float | None:
+        """The work done, or None if memory ran out. Returning ends the exception's hold on the failed tensors."""
+        batch = self.pending[: -size * self.waves - 1 : -1]
+        try:
+            return self.work(batch, size, self.results.__setitem__) or sum(self.weights[index] for index in batch)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        finally:
+            self.pending[-len(batch) :] = [index for index in reversed(batch) if index not in self.results]
 
 
 class BatchPlanner:
@@ -70,7 +98,7 @@ class BatchPlanner:
         self._capacities: dict[Hashable, dict[int, Capacity]] = defaultdict(dict)
         self._paces: dict[Hashable, Pace] = {}
         self._caches: list[Callable[[], None]] = []
-        self._starved_calls = 0  # running calls that had to drop the caches, which must not fill up again under them
+        self._starved: set[_Call] = set()  # had to drop the caches, which must not fill up again under them
 
     def map(
         self,
@@ -96,13 +124,13 @@ class BatchPlanner:
 
     def run(
         self,
-        work: Callable[[list[int], int, Finish], float | None],
+        work: Work,
         weights: Sequence[int],
         key: Hashable,
         *,
         waves: int = 1,
         batch_size: int | None = None,
-        estimate: Callable[[int], tuple[int, int]] | None = None,
+        estimate: Estimate | None = None,
         shrink: Callable[[], bool] | None = None,
     ) -> list[Any]:
         """The general form of `map`, for work that finishes items one by one.
@@ -112,43 +140,46 @@ class BatchPlanner:
         bytes a batch needs, fixed and per item like this one. `shrink()` makes one item cheaper, if it can.
         """
         require_positive("batch_size", batch_size)
-        total = len(weights)
-        ceiling = min(batch_size or total, self.batch_size or total)
-        results: dict[int, Any] = {}
-        pending = sorted(range(total), key=weights.__getitem__)  # heaviest last, and taken first
+        call = _Call(work, weights, key, waves, batch_size, estimate)
         for capacity in self._capacities[key].values():
             capacity.calls += 1
-        deadline, starved = None, False
+        deadline = None
         try:
-            while pending:
-                load = round(_CLASSES_PER_DOUBLING * math.log2(max(weights[pending[-1]], 1)))
-                capacity, pace = self._capacity(key, load), self._pace((key, load, total))
-                room = self._room_for(estimate, pending[-1], min(ceiling, len(pending)))
-                size = rung_within(total, min(capacity.size(total), ceiling, room))
-                size = size if batch_size else pace.size(total, size)
-                batch = pending[: -size * waves - 1 : -1]
-                live = min(size, len(batch))
-                if room:
-                    started = time.perf_counter()
-                    done = self._attempt(work, batch, live, results)
-                    self._announce(Attempt(key, live, done is not None))
-                    pending[-len(batch) :] = [index for index in reversed(batch) if index not in results]
-                    if done is not None:
-                        capacity.fitted(live)
-                        if live == size:
-                            pace.record(size, done or sum(weights[i] for i in batch), time.perf_counter() - started)
-                        deadline = None
-                        continue
-                    release_memory()
-                    if live > 1:
-                        capacity.failed(live)
-                        continue
-                self._starved_calls, starved = self._starved_calls + (not starved), True
+            while call.pending:
+                smallest_failed = self._next_batch(call)
+                if smallest_failed is None:
+                    deadline = None
+                    continue
+                self._starved.add(call)
                 if not (self.drop_caches() or (shrink is not None and shrink())):
-                    deadline = self._await_memory(key, deadline, predicted=not room)
+                    deadline = self._await_memory(key, deadline, predicted=smallest_failed == "predicted")
         finally:
-            self._starved_calls -= starved
-        return [results[index] for index in range(total)]
+            self._starved.discard(call)
+        return [call.results[index] for index in range(len(weights))]
+
+    def _next_batch(self, call: _Call) -> Literal["predicted", "raised"] | None:
+        """Tries one batch and learns from it. Says how we know, if not even one item fits."""
+        total, heaviest = len(call.weights), call.pending[-1]
+        load = round(_CLASSES_PER_DOUBLING * math.log2(max(call.weights[heaviest], 1)))
+        capacity, pace = self._capacity(call.key, load), self._pace((call.key, load, total))
+        ceiling = min(call.batch_size or total, self.batch_size or total)
+        room = self._room_for(call.estimate, heaviest, min(ceiling, len(call.pending)))
+        if not room:
+            return "predicted"
+        size = rung_within(total, min(capacity.size(total), ceiling, room))
+        size = size if call.batch_size else pace.size(total, size)
+        live, started = min(size, len(call.pending)), time.perf_counter()
+        work = call.attempt(live)
+        self._announce(Attempt(call.key, live, work is not None))
+        if work is not None:
+            capacity.fitted(live)
+            pace.record(size, work if live == size else 0, time.perf_counter() - started)
+            return None
+        release_memory()
+        if live == 1:
+            return "raised"
+        capacity.failed(live)
+        return None
 
     def headroom(self) -> int:
         """Bytes that may still be taken."""
@@ -157,7 +188,7 @@ class BatchPlanner:
 
     def allow_cache(self, size: int, drop: Callable[[], None]) -> bool:
         """Ask to keep `size` bytes only for speed. `drop` is called if the memory is needed back."""
-        allowed = not self._starved_calls and size <= _CACHE_SHARE * self.headroom()
+        allowed = not self._starved and size <= _CACHE_SHARE * self.headroom()
         if allowed and drop not in self._caches:
             self._caches.append(drop)
         return allowed
@@ -168,16 +199,6 @@ class BatchPlanner:
             drop()
         release_memory()
         return bool(caches)
-
-    @staticmethod
-    def _attempt(work: Callable[..., float | None], batch: list[int], size: int, into: dict[int, Any]) -> float | None:
-        """The work done, or None if memory ran out. Returning ends the exception's hold on the failed tensors."""
-        try:
-            return work(batch, size, into.__setitem__) or 0.0
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        return None
 
     def _announce(self, attempt: Attempt) -> None:
         if not attempt.fitted:
@@ -202,7 +223,7 @@ class BatchPlanner:
             del self._paces[next(iter(self._paces))]
         return self._paces.setdefault(key, Pace())
 
-    def _room_for(self, estimate: Callable[[int], tuple[int, int]] | None, index: int, wanted: int) -> int:
+    def _room_for(self, estimate: Estimate | None, index: int, wanted: int) -> int:
         """How many items like this one are predicted to fit; no limit if the wanted number does."""
         if estimate is not None:
             fixed, each = estimate(index)

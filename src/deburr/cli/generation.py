@@ -15,7 +15,7 @@ from deburr.prompts.files import read_prompts
 if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
 
-_WINDOW = 512  # prompts held at a time, which keeps memory flat for a file of any length
+_WINDOW = 256  # prompts held at a time, which keeps memory flat for a file of any length
 _CPU_BATCH = 128  # a larger batch is no faster on a CPU
 _WAIT_SECONDS = 300
 

@@ -1,20 +1,27 @@
 """Commands that take a study's output folder."""
 
 import json
+import time
 from argparse import Namespace
 
 from deburr.cli.display import summary
-from deburr.cli.terminal import say
-from deburr.results import Result
+from deburr.cli.terminal import duration, say
+from deburr.errors import InputError
+from deburr.results import RESULT_FILE, Result
 
 
 def status(arguments: Namespace) -> None:
     result = Result.read(arguments.output)
-    say(json.dumps(result.model_dump(mode="json"), indent=1) if arguments.json else summary(result))
+    if arguments.json:
+        say(json.dumps(result.model_dump(mode="json"), indent=1))
+    else:
+        age = max(time.time() - (arguments.output / RESULT_FILE).stat().st_mtime, 0)
+        say(f"{summary(result)}\n\nLast updated {duration(age)} ago.")
 
 
 def report(arguments: Namespace) -> None:
-    Result.read(arguments.output)
+    if not Result.read(arguments.output).trials:
+        raise InputError(f"the study in {arguments.output} has no finished trial to report on yet")
     from deburr.pipeline.reporting import write_report
 
     say(f"Wrote {write_report(arguments.output)}")

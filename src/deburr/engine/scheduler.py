@@ -33,15 +33,15 @@ class Scheduler:
 
     def __init__(self, backend: GeneralBackend, size: int, chunk: int, kept_limit: int, residuals: bool) -> None:
         self._backend, self._size, self._chunk, self._kept_limit = backend, size, chunk, kept_limit
-        self._residuals = residuals
+        self._residuals, self._finished_tokens = residuals, 0
         self._waiting: deque[Job] = deque()
         self._reading: deque[Job] = deque()
         self._decoding: list[Job] = []
         self._latest: Lane | None = None  # keeps the last admitted prompt's keys for the next prompt to share
 
     def run(self, jobs: Sequence[Job], finish: Callable[[Job], None], gradients: bool = False) -> int:
-        """Returns how many tokens the model read."""
-        backend, read = self._backend, 0
+        """Returns the finished sequences' total length, a measure of work that batching does not change."""
+        backend = self._backend
         # In sorted order, a prompt's longest common prefix with any earlier one is with its neighbour.
         self._waiting.extend(sorted(jobs, key=lambda job: job.prompt if backend.packs else [len(job.prompt)]))
         held = sorted((tokens_held(job, backend) for job in jobs), reverse=True)
@@ -51,9 +51,8 @@ class Scheduler:
                 planned = list(self._decode_steps()) if backend.packs or not self._reading else []
                 planned += self._prompt_pieces()
                 feeds = [feed for _, job_feeds in planned for feed in job_feeds]
-                read += sum(len(feed.tokens) for feed in feeds)
                 self._distribute(planned, Outputs(backend.forward(feeds, self._residuals)), finish)
-        return read
+        return self._finished_tokens
 
     def _admit(self) -> None:
         backend = self._backend
@@ -109,6 +108,7 @@ class Scheduler:
             if rows:
                 job.take(outputs, rows, self._backend)
             if job.done:
+                self._finished_tokens += len(job.lanes[0].tokens)
                 for lane in job.lanes:
                     self._backend.close(lane)
                 finish(job)

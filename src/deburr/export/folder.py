@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -30,13 +30,24 @@ def require_ours(destination: Path, source: ModelSource) -> None:
 
 
 @contextmanager
+def _alone_with(destination: Path) -> Iterator[None]:
+    file = destination.with_name(f".{destination.name}.lock")
+    with FileLock(file):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                file.unlink()
+
+
+@contextmanager
 def staged(destination: Path, source: ModelSource) -> Iterator[Path]:
     """A folder to fill, which takes the destination's place if all goes well."""
     require_ours(destination, source)
     destination = destination.resolve()
     make_folder(destination.parent)
     fresh, replaced = (destination.with_name(f".{destination.name}.{suffix}") for suffix in ("partial", "replaced"))
-    with FileLock(destination.with_name(f".{destination.name}.lock")):
+    with _alone_with(destination):
         if replaced.exists() and not destination.exists():  # killed between the two renames below
             replaced.rename(destination)
         for leftover in (fresh, replaced):

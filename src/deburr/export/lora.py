@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -42,11 +42,8 @@ def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> N
             pair = _parameter_factors(weight.float().cpu(), writer.axes[name], write, read, writer.module)
             for letter, factor in zip("AB", pair):
                 tensors[f"{prefix}{'.base_layer' * depth}.lora_{letter}.weight"] = factor
-    save_file(
-        {name: t.contiguous().clone() for name, t in tensors.items()},
-        folder / "adapter_model.safetensors",
-        {"format": "pt"},
-    )
+    content = save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, {"format": "pt"})
+    (folder / "adapter_model.safetensors").write_bytes(content)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import suppress
+from typing import Any
 
 from deburr.batching import Attempt
 from deburr.config import Config
@@ -24,10 +25,7 @@ class Progress:
         self._phase, self._next_write = "starting", 0.0
         self._sizes: dict[str, int] = {}
         self.started = False
-        self.earlier: Result | None = None
-        if (config.output / RESULT_FILE).exists():
-            with suppress(DamagedResult):
-                self.earlier = Result.read(config.output)
+        self.earlier = self._on_disk()
         self._batches = list(self.earlier.batches) if self.earlier else []
 
     def start(self) -> None:
@@ -46,6 +44,10 @@ class Progress:
         self._observer.phase(name)
         if self.started:
             self.publish()
+            return
+        with self._store.database.lock("result"):  # there is no study yet, but `status` should show the phase
+            if (written := self._on_disk()) is None or written.baseline is None:
+                self._outline().write(self._config.output)
 
     def batch(self, attempt: Attempt) -> None:
         self._observer.batch(attempt)
@@ -71,6 +73,17 @@ class Progress:
         self._observer.result(result)
         return result
 
+    def _on_disk(self) -> Result | None:
+        with suppress(DamagedResult):
+            return Result.read(self._config.output) if (self._config.output / RESULT_FILE).exists() else None
+        return None
+
+    def _outline(self, **known: Any) -> Result:
+        study = self._config.study
+        return Result(
+            model=self._config.model, phase=self._phase, planned_trials=study.trials, goal_rate=study.goal_rate, **known
+        )
+
     def _assemble(self) -> Result:
         config, study, records = self._config, self._study, self._store.records()
         trials = [record.trial for record in records if record.trial.state != "failed"]
@@ -92,11 +105,7 @@ class Progress:
             for name, rate in (baseline.keep if baseline else {}).items()
             if rate < config.keeps[name].min_rate
         ]
-        return Result(
-            model=config.model,
-            phase=self._phase,
-            planned_trials=config.study.trials,
-            goal_rate=goal,
+        return self._outline(
             baseline=baseline,
             trials=trials,
             failed=[record.trial for record in records if record.trial.state == "failed"],

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -48,12 +49,7 @@ def read_prompts(path: Path, column: str | None = None) -> Iterator[Located]:
         return cleaned(_table(path, text, column, suffix == ".tsv"))
     if suffix in (".json", ".jsonl", ".ndjson") or _looks_like_json(text):
         return cleaned(_records(path, _json_rows(path, text), column))
-    first_line = text.lstrip().partition("\n")[0]
-    cells = [_name(cell) for separator in _SEPARATORS for cell in first_line.split(separator)]
-    is_header = any(cell in _USUAL_COLUMNS for cell in cells) and len(first_line.split()) <= first_line.count("\t") + 3
-    if column is not None or (
-        is_header and all(" " not in cell for cell in cells if len(cell) < len(first_line.strip()))
-    ):
+    if column is not None or _looks_like_header(text.lstrip().partition("\n")[0]):
         return cleaned(_table(path, text, column, True))
     return cleaned((f"{path}, line {number}", line) for number, line in _lines(text))
 
@@ -101,6 +97,14 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
         start = end
 
 
+def _looks_like_header(line: str) -> bool:
+    """Short names, one of them usual for a prompt column."""
+    names = [_name(cell) for cell in re.split(f"[{_SEPARATORS}]", line[:10_000])]
+    return any(name in _USUAL_COLUMNS for name in names) and all(
+        re.fullmatch(r"[\w#-]*( \w+)?", name) for name in names
+    )
+
+
 def _looks_like_json(text: str) -> bool:
     start = "".join(text[:200].split())
     return start.startswith(('{"', '["', "[{"))
@@ -108,6 +112,7 @@ def _looks_like_json(text: str) -> bool:
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """One JSON document, or one per line."""
+    whole = len(text) - len(text.lstrip()), len(text.rstrip())
     decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         line, counted = line + text.count("\n", counted, position), position
@@ -116,7 +121,7 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         except (json.JSONDecodeError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}") from None
         lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
-        if len(lists) == 1 and not text[:counted].strip() and not text[position:].strip() and "messages" not in value:
+        if len(lists) == 1 and "messages" not in value and (counted, position) == whole:
             wraps = not any(isinstance(value[key], str) and _name(key) in _USUAL_COLUMNS for key in value)
             value = lists[0] if wraps else value  # as in {"prompts": [...]}
         if isinstance(value, list):

@@ -74,7 +74,7 @@ def with_nonsense_failed(original: Engine, prompts: Sequence[list[int]], outcome
     openings = [outcomes[index].reply.tokens[:_FLUENCY_TOKENS] for index in passing]
 
     def regret(row: int, logits: Tensor) -> float:
-        gaps = logits.amax(-1).double() - logits[range(len(logits)), openings[row]].double()
+        gaps = logits.amax(-1).float() - logits[range(len(logits)), openings[row]].float()
         return float(gaps.sum()) / max(len(gaps), _FLUENCY_TOKENS // 2)  # one surprising word is no nonsense
 
     sequences = [prompts[index] + opening[:-1] for index, opening in zip(passing, openings)]

@@ -64,6 +64,9 @@ class Database:
         try:
             yield lambda: None
         finally:
+            if name.startswith("trial-"):  # or a long study would leave thousands
+                with suppress(OSError):
+                    (self._locks / name).unlink()
             lock.release()
 
     @contextmanager

@@ -21,6 +21,7 @@ from deburr.study.store import Claim, Record
 
 _FIRST_KL_PROMPTS, _SECOND_KL_PROMPTS = 12, 36
 _WORTHWHILE = 0.97  # of the rival's KL: a smaller gain is within the noise of the prompts chosen
+_DEARER = 0.96  # each trial that paid for its replies and still lost to the rival raises the bar by this
 _DOUBT = 1.0  # standard errors given to the trial
 _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
 _MARGIN_KEPT = 0.9
@@ -72,7 +73,13 @@ class _Race:
         # What the sampler is told if the trial is abandoned: the rival's scores, until something is measured.
         self._rate, self._kl = max(self._goal, self._rival_rate), self._rival_kl
         self._constraints: dict[str, float] = {}
-        self._margin_checked = False
+        self._margin_checked = self._replied = False
+        losses = sum(
+            record.replied
+            for record in claim.earlier
+            if best and record.trial.number > best.number and record.trial.state == "abandoned"
+        )
+        self._bar = _WORTHWHILE * _DEARER**losses
         self._measured: dict[int, np.ndarray] = {}  # KL by neutral prompt
 
     @property
@@ -109,7 +116,7 @@ class _Race:
 
     def abandoned(self, reason: str) -> Record:
         trial = self._trial("abandoned", [] if self._objectives else [self._rate, self._kl])
-        return Record(trial.model_copy(update={"reason": reason}))
+        return Record(trial.model_copy(update={"reason": reason}), replied=self._replied)
 
     def _trial(self, state: str, objectives: list[float]) -> Trial:
         claim = self._claim
@@ -143,8 +150,8 @@ class _Race:
         rival = np.array(self._rival.prompt_kls)[sorted(self._measured)]
         ratio, error = _ratio(own, rival, total)
         self._kl = ratio * self._rival_kl if len(own) < total and rival.any() else self._kl
-        if self._rival_rate <= self._goal and ratio - _DOUBT * error > _WORTHWHILE:
-            raise _Abandoned(f"no less KL than trial {self._rival.trial.number}")
+        if self._rival_rate <= self._goal and ratio - _DOUBT * error > self._bar:
+            raise _Abandoned(f"no worthwhile gain in KL over trial {self._rival.trial.number}")
 
     def _try_telling_prompts(self) -> None:
         """The opening of the replies that failed most often so far."""
@@ -160,7 +167,7 @@ class _Race:
             self._abandon_failing(marked / len(prompts) * len(self._racer.marked) / self._total)
 
     def _replies(self) -> list[Outcome]:
-        earlier, failures = self._racer.earlier_replies, 0
+        earlier, failures, self._replied = self._racer.earlier_replies, 0, True
 
         def count(index: int, outcome: Outcome) -> None:
             nonlocal failures

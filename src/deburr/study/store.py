@@ -29,6 +29,7 @@ class Record:
     seconds: float = 0.0
     prompt_kls: list[float] = field(default_factory=list)
     failed_prompts: list[int] = field(default_factory=list)
+    replied: bool = False  # got as far as generating every reply, the costly stage
 
 
 @dataclass(frozen=True)
