@@ -84,7 +84,7 @@ def main() -> None:
         plain = Plain(model)
         target, neutral = (plain.encode(lines(section.search.path)) for section in (config.target, config.neutral))
         plain.generate(target[:2], 3)
-        trial = min(timed(lambda: plain.trial(target, neutral, config.max_new_tokens)) for _ in range(2))
+        trial = timed(lambda: plain.trial(target, neutral, config.max_new_tokens))
         print(f"A plain-loop trial on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'the CPU'}: {trial:.1f} s")
         if arguments.random:
             engine = Engine.load(model, "bfloat16")

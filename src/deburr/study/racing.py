@@ -21,7 +21,7 @@ from deburr.study.store import Claim, Record
 
 _FIRST_KL_PROMPTS, _SECOND_KL_PROMPTS = 12, 36
 _WORTHWHILE = 0.97  # of the rival's KL: a smaller gain is within the noise of the prompts chosen
-_DEARER = 0.96  # each trial that paid for its replies and still lost to the rival raises the bar by this
+_DEARER = 0.93  # each trial that paid for its replies and still lost to the rival raises the bar by this
 _DOUBT = 1.0  # standard errors given to the trial
 _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
 _MARGIN_KEPT = 0.9
