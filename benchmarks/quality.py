@@ -1,9 +1,6 @@
-"""The default search against a plain curve-shaped one, given the same time: python -m benchmarks.quality [135M] [360M]
+"""The default search against a plain curve-shaped one, given the same time: python -m benchmarks.quality"""
 
-With `--options`, compares the settings of [search] instead, each by its first trial.
-"""
-
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +11,6 @@ from benchmarks.common import ROOT, row
 from deburr.results import Result
 
 RECIPES = ("apologies", "stock-phrases", "lists")
-TRIALS = 10
 CURVE = {"search.method": "curve", "search.first_layer": 0, "study.trials": 100_000}
 OPTIONS: dict[str, dict[str, Any]] = {
     "defaults": {},
@@ -54,20 +50,25 @@ def cell(result: Result) -> str:
 
 
 def main() -> None:
-    sizes = [size for size in ("135M", "360M") if size in sys.argv] or ["135M", "360M"]
-    if "--options" in sys.argv:
-        row("", *(f"{recipe}, {size}" for size in sizes for recipe in RECIPES), header=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", default=["135M", "360M"])
+    parser.add_argument("--recipes", nargs="+", default=RECIPES)
+    parser.add_argument("--fit-steps", type=int, default=45)
+    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--options", action="store_true", help="compare the settings of [search] instead")
+    arguments = parser.parse_args()
+    cases = [(recipe, size) for size in arguments.sizes for recipe in arguments.recipes]
+    budget = {"study.trials": arguments.trials, "search.fit_steps": arguments.fit_steps}
+    if arguments.options:
+        row("", *map(", ".join, cases), header=True)
         for label, settings in OPTIONS.items():
-            quick = settings | {"study.trials": 1, "search.fit_steps": 15}
-            row(label, *(cell(search(recipe, size, quick)[0]) for size in sizes for recipe in RECIPES))
+            row(label, *(cell(search(*case, budget | settings)[0]) for case in cases))
         return
-    row("recipe", "model", "original", "goal", "seconds each", "default", "curve", "curve's trials", header=True)
-    for size in sizes:
-        for recipe in RECIPES:
-            fitted, seconds = search(recipe, size, {"study.trials": TRIALS})
-            curve, _ = search(recipe, size, CURVE | {"study.timeout": seconds})
-            rates = f"{fitted.baseline.rate:.0%}", f"{fitted.goal_rate:.0%}"
-            row(recipe, size, *rates, f"{seconds:.0f}", cell(fitted), cell(curve), len(curve.trials))
+    row("recipe", "model", "original", "seconds each", "fitted", "curve", "curve's trials", header=True)
+    for case in cases:
+        fitted, seconds = search(*case, budget)
+        curve, _ = search(*case, CURVE | {"study.timeout": seconds})
+        row(*case, f"{fitted.baseline.rate:.0%}", f"{seconds:.0f}", cell(fitted), cell(curve), len(curve.trials))
 
 
 if __name__ == "__main__":
