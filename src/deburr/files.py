@@ -24,7 +24,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+        raise InputError(f"{path} holds a NUL character, as UTF-16 and binary files do. Save it as UTF-8.")
     return text
 
 
