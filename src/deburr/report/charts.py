@@ -30,7 +30,7 @@ class Charts:
     @contextmanager
     def _axes(self, name: str, x: str, y: str) -> Iterator[Any]:
         with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}):
-            figure = Figure(figsize=(5.6, 3.5), layout="constrained")
+            figure = Figure(figsize=(4.8, 3.3), layout="constrained")
             axes = figure.subplots()
             axes.set(xlabel=x, ylabel=y)
             yield axes
@@ -77,8 +77,9 @@ class Charts:
                 best = list(accumulate((trial.objectives[1] for trial in met), min))
                 times = [*(clock[trial.number] for trial in met), max(clock.values())]
                 axes.step(times, [*best, best[-1]], where="post", color=_ORANGE, label="best at the goal")
-            axes.set_yscale("symlog", linthresh=1e-3)
-            axes.set_ylim(bottom=0)
+            kls = sorted(trial.objectives[1] for trial in result.trials if trial.objectives)
+            if kls and kls[-1] > 0:  # a few hopeless trials must not flatten the rest
+                axes.set_ylim(0, 1.1 * min(kls[-1], 5 * kls[len(kls) // 2] or kls[-1]))
 
     def strengths(self, strengths: Mapping[tuple[str, int], float], layers: int) -> None:
         with self._axes("strengths", "layer", "strength") as axes:
@@ -92,7 +93,7 @@ class Charts:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
     def separation(self, directions: Directions) -> None:
-        with self._axes("separation", "layer", "gap between the sets, in standard deviations") as axes:
+        with self._axes("separation", "layer", "gap, in standard deviations") as axes:
             axes.plot(directions.separation.tolist(), "o-", color=_BLUE, markersize=4)
             axes.set_ylim(bottom=0)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -87,7 +87,8 @@ def product(out: Any, inputs: Any, rows: int, weights: Any, bias: Any, packed: b
         scratch = np.empty((min(pairs, _BLOCK) + rows + 2) * PANEL, np.float32)
         panel = scratch[-(scratch.ctypes.data // 4) % LANES :]  # aligned to a cache line
         sums = panel[min(pairs, _BLOCK) * PANEL :]
-        begin, end = units * np.intp(thread) // threads, units * (np.intp(thread) + 1) // threads
+        share: Any = np.intp(thread)
+        begin, end = units * share // threads, units * (share + 1) // threads
         for column in range(begin // tiles, -(-end // tiles)):
             first, last = max(begin - column * tiles, 0) * _TILE, min((end - column * tiles) * _TILE, rows)
             part, start = 0, column * PANEL

@@ -181,7 +181,7 @@ def transpose(typing: Any, target: Any, to: Any, to_stride: Any, source: Any, at
         def address(kind: Any, data: Any, offset: Any, step: Any, row: int) -> Any:
             return _address(context, builder, kind, data, builder.add(offset, builder.mul(step, step.type(row))))
 
-        rows = [builder.load(address(source, *args[3:], row), align=1) for row in range(LANES)]
+        rows = [builder.load(address(source, args[3], args[4], args[5], row), align=1) for row in range(LANES)]
         for _ in range(4):  # four perfect shuffles
             rows = [
                 _shuffle(builder, rows[row], rows[row + 8], [half + i // 2 + i % 2 * LANES for i in range(LANES)])
@@ -189,7 +189,7 @@ def transpose(typing: Any, target: Any, to: Any, to_stride: Any, source: Any, at
                 for half in (0, 8)
             ]
         for row, value in enumerate(rows):
-            builder.store(value, address(target, *args[:3], row), align=4)
+            builder.store(value, address(target, args[0], args[1], args[2], row), align=4)
         return context.get_dummy_value()
 
     return types.none(target, types.intp, types.intp, source, types.intp, types.intp), emit
