@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -163,3 +165,25 @@ def test_a_real_model_in_bfloat16_is_batch_invariant():
     together = engine.generate(PROMPTS[:8], 20)
     assert engine.generate(PROMPTS[:8], 20, batch_size=1) == together
     assert engine.generate(PROMPTS[:8], 20, batch_size=3, prefill_chunk=5) == together
+
+
+SQUEEZED = """
+import resource, sys, psutil
+from deburr import Engine
+engine = Engine.load(sys.argv[1], "float32")
+prompts = [[10 + n % 900, 10 + n // 900] for n in range(1200)]
+stop = lambda index, tokens: len(tokens) == 3
+expected, attempts = engine.generate(prompts, 500, decided=stop), []
+engine.planner.on_attempt = attempts.append
+if sys.argv[2] == "blind":
+    engine.planner.free_bytes = lambda: 1 << 50
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400_000_000, -1))
+assert engine.generate(prompts, 500, decided=stop) == expected
+assert attempts[-1].size < 1200 and all(attempt.fitted for attempt in attempts) == (sys.argv[2] != "blind")
+"""
+
+
+@pytest.mark.parametrize("planner", ["predicting", "blind"])
+def test_a_real_limit_on_the_address_space(tiny, planner):
+    done = subprocess.run([sys.executable, "-c", SQUEEZED, tiny("llama"), planner], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -30,7 +30,14 @@ def resident_bytes() -> int:
 
 
 def free_host_bytes() -> int:
-    return min([int(psutil.virtual_memory().available), *cgroup_room()])
+    return min([int(psutil.virtual_memory().available), *cgroup_room(), *_address_room()])
+
+
+def _address_room() -> list[int]:
+    """Under `ulimit -v`, some libraries crash where torch would raise."""
+    process = psutil.Process()
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if psutil.LINUX else -1
+    return [limit - process.memory_info().vms] if limit > 0 else []
 
 
 def cgroup_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:

@@ -35,7 +35,7 @@ def original_passages(engine: Engine, prompts: Sequence[list[int]], tokens: int,
     opened = [answers.opened_by(prompt) for prompt in prompts]
 
     def enough(index: int, reply: list[int]) -> bool:
-        start = answers.start(opened[index], reply) if len(reply) >= tokens else None
+        start = answers.start(opened[index], reply) if len(reply) >= max(tokens, _OPENING_TAG) else None
         return start is not None and len(reply) - start >= tokens
 
     # A reply that goes straight to its answer stops after `tokens`; room for more is set aside only if one does not.

@@ -160,10 +160,12 @@ def attend(
 ) -> None:
     heads, width = queries.shape[1], queries.shape[2]
     group, value_width = heads // keys.shape[0], values.shape[2]
+    mixed_at = _QUERIES + 4 * width
+    weights_at = mixed_at + 4 * value_width
+    workspace = np.empty((threads, weights_at + 4 * longest + 3 * LANES), np.float32)
     for thread in prange(threads):
-        scratch = np.empty(_QUERIES + 4 * width, np.float32)
-        weights = np.empty(4 * longest + LANES, np.float32)
-        mixed = np.empty(4 * value_width, np.float32)
+        scratch = workspace[thread]
+        mixed, weights = scratch[mixed_at:], scratch[weights_at:]
         tile = 0
         for sequence in range(len(spans)):
             start, count, past = spans[sequence, 0], spans[sequence, 1] * group, spans[sequence, 2]

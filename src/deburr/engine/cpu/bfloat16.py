@@ -83,8 +83,9 @@ def product(out: Any, inputs: Any, rows: int, weights: Any, bias: Any, packed: b
     pairs, outputs = weights[0].shape[1], len(bias)
     tiles = -(-rows // _TILE)
     units = tiles * (outputs // PANEL)
+    workspace = np.empty((threads, (min(pairs, _BLOCK) + rows + 2) * PANEL), np.float32)
     for thread in prange(threads):
-        scratch = np.empty((min(pairs, _BLOCK) + rows + 2) * PANEL, np.float32)
+        scratch = workspace[thread]
         panel = scratch[-(scratch.ctypes.data // 4) % LANES :]  # aligned to a cache line
         sums = panel[min(pairs, _BLOCK) * PANEL :]
         share: Any = np.intp(thread)

@@ -82,9 +82,9 @@ def rotate_and_cache(
 def subtract_projection(rows: Any, basis: Any, strength: float, scale: Any, bias: Any) -> None:
     """In place: y = scale * (z - strength * basisᵀ basis z) + bias, where z = y - bias."""
     rank, width = basis.shape
-    for row in prange(rows.size // width):
-        start = np.intp(row) * width
-        amounts = np.empty(rank, np.float32)
+    workspace = np.empty((rows.size // width, rank), np.float32)
+    for row in prange(len(workspace)):
+        start, amounts = np.intp(row) * width, workspace[row]
         for axis in range(rank):
             product = splat(0.0)
             for at in range(0, width, LANES):
