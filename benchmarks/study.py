@@ -39,7 +39,7 @@ SHAPES = {
         "vocab_size": 16_000,
     },
 }
-RANDOM_HABIT = '["re:w1[0-9]00w", "re:w[0-9]50[0-9]w"]'  # a few hundred arbitrary tokens stand in for a habit
+RANDOM_HABIT = '["re:w[0-9]*7[05]w"]'  # one token in fifty stands in for a habit
 
 
 def carry_over(original: Plain, export: Path, config: Config, target: list[str], neutral: list[str]) -> list[str]:
