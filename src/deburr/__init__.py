@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
     from deburr.errors import DeburrError, InputError
     from deburr.observer import Observer
-    from deburr.pipeline import run
+    from deburr.pipeline.running import run
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -18,7 +18,7 @@ _HOMES = {
     "InputError": "errors",
     "Observer": "observer",
     "Reply": "engine",
-    "run": "pipeline",
+    "run": "pipeline.running",
 }
 __all__ = ["Config", "DeburrError", "Engine", "InputError", "Observer", "Reply", "run"]
 

@@ -104,13 +104,14 @@ def test_optional_caches_change_no_bit(tiny):
     engine = Engine.load(tiny("llama"), "bfloat16")
     writers, torch_chance = find_writers(engine.model, engine.device), torch.Generator().manual_seed(0)
     basis, calls = orthonormal(torch.randn(1, 64, generator=torch_chance)), []
-    engine.model.model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    engine.model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: calls.append(1))
 
     def read(strength, repeated):
         subject = Subject(engine, {w.name: Projection(basis, strength) for w in writers if w.layer >= 2}, writers)
         return torch.cat(subject.read(PROMPTS, [2] * 20, lambda _, rows: rows, repeated=repeated, prefill_chunk=40))
 
     read(0.3, repeated=True)
+    assert calls
     calls.clear()
     with_caches = read(1.0, repeated=True)
     assert not calls

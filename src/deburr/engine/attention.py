@@ -77,15 +77,17 @@ class Pass:
         for store, new in zip(cached, (keys, values)):
             store.index_copy_(1, written, new.transpose(0, 1).to(store.dtype))
         if on_kernel:
-            return self.attend_on_cpu(queries, *cached, options)[..., :width]
+            return simd.tensor(
+                self.attend_on_cpu(simd.array(queries), simd.array(cached[0]), simd.array(cached[1]), options)
+            )[..., :width]
         _, blocks, order = self._on(queries.device)
         return torch.cat([_attend_block(block, queries, *cached, options) for block in blocks]).index_select(0, order)
 
-    def attend_on_cpu(self, queries: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
-        out = queries.new_empty(*queries.shape[:2], values.shape[2])
+    def attend_on_cpu(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, options: Options) -> np.ndarray:
+        out = np.empty((*queries.shape[:2], values.shape[2]), queries.dtype)
         sinks = options.sinks
         attend(
-            *map(simd.array, (out, queries, keys, values)),
+            *(out, queries, keys, values),
             self.spans,
             self.table,
             np.full(queries.shape[1], _NO_SINK, np.float32) if sinks is None else sinks.float().numpy(),

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
@@ -22,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from deburr.engine.attention import Options, current_pass
 from deburr.engine.cpu import rowwise
 from deburr.engine.cpu.products import Product
-from deburr.engine.cpu.simd import LANES, array
+from deburr.engine.cpu.simd import LANES, array, tensor
 
 Forward = Callable[..., Any]
 
@@ -56,9 +55,13 @@ class Fusions:
         self.forwards: dict[nn.Module, Forward] = {}
         self.products: list[Product] = []
         self._absorbed: set[nn.Module] = set()
+        self._on_arrays: dict[nn.Module, Forward] = {}
         for module in model.modules():
             if module not in self._absorbed and (forward := self._replace(module)):
                 self.forwards[module] = forward
+        for module in model.modules():
+            if same_code(type(module), llama.LlamaDecoderLayer) and self.covers(module):
+                self.forwards[module] = self._layer(module)
 
     def covers(self, layer: nn.Module) -> bool:
         """Whether nothing in the layer but its residual additions is left to torch."""
@@ -76,12 +79,36 @@ class Fusions:
         if _plain(module) or type(module) is Conv1D:
             return self._product(module)
         if _is_rms_norm(module):
-            return self._norm(module)
-        if same_code(type(module), llama.LlamaMLP):
-            return self._gated_mlp(module)
-        if same_code(type(module), llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention):
-            return self._attention(module)
+            norm = self._on_arrays[module] = _norm(module)
+            return lambda hidden_states: tensor(norm(array(hidden_states.contiguous())))
+        if same_code(type(module), llama.LlamaMLP) and (gate := self._gate(module)):
+            self._on_arrays[module] = gate
+            return lambda x: module.down_proj(tensor(gate(array(x.contiguous()))))
+        attentions = llama.LlamaAttention, MistralAttention, Qwen2Attention, Qwen3Attention
+        if same_code(type(module), *attentions) and (attend := self._attention(module)):
+            self._on_arrays[module] = attend
+
+            def forward(hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **__: Any) -> Any:
+                return module.o_proj(tensor(attend(array(hidden_states.contiguous()), position_embeddings))), None
+
+            return forward
         return None
+
+    def _layer(self, layer: Any) -> Forward:
+        """The same steps, without going back to tensors between them, which is a tenth of a step with few rows."""
+        parts = layer.input_layernorm, layer.self_attn, layer.post_attention_layernorm, layer.mlp
+        first_norm, attend, second_norm, gate = (self._on_arrays[part] for part in parts)
+
+        def write(module: nn.Module, inputs: np.ndarray) -> Tensor:
+            product: Any = self.forwards[module]
+            return module(tensor(inputs)) if module._forward_hooks else tensor(product.on_array(inputs))
+
+        def forward(hidden_states: Tensor, *_: Any, position_embeddings: Any, **__: Any) -> Tensor:
+            attended = attend(first_norm(array(hidden_states.contiguous())), position_embeddings)
+            hidden_states = hidden_states + write(layer.self_attn.o_proj, attended)
+            return hidden_states + write(layer.mlp.down_proj, gate(second_norm(array(hidden_states))))
+
+        return forward
 
     def _product(self, *linears: Any) -> Product:
         weights = [linear.weight.t() if type(linear) is Conv1D else linear.weight for linear in linears]
@@ -89,55 +116,54 @@ class Fusions:
         self._absorbed.update(linears)
         return self.products[-1]
 
-    @staticmethod
-    def _norm(module: Any) -> Forward:
-        gain, epsilon = module.weight.float().numpy(), float(module.variance_epsilon)
-
-        def forward(hidden_states: Tensor) -> Tensor:
-            rows = hidden_states.contiguous().view(-1)
-            out = torch.empty_like(rows)
-            rowwise.rms_norm(array(out), array(rows), gain, epsilon)
-            return out.view(hidden_states.shape)
-
-        return forward
-
-    def _gated_mlp(self, module: Any) -> Forward | None:
-        gate, up, down = module.gate_proj, module.up_proj, module.down_proj
+    def _gate(self, module: Any) -> Forward | None:
+        """A gated MLP, up to its last projection."""
+        gate, up = module.gate_proj, module.up_proj
         if not _plain(gate, up) or type(module.act_fn) not in (nn.SiLU, SiLUActivation) or up.out_features % LANES:
             return None
         project, width = self._product(gate, up), up.out_features
         self._absorbed.add(module.act_fn)
 
-        def forward(x: Tensor) -> Tensor:
-            gated = x.new_empty(x.numel() // x.shape[-1], width)
-            rowwise.silu_gate(array(gated), array(project(x)).reshape(-1))
-            return down(gated.view(*x.shape[:-1], width))
+        def forward(rows: np.ndarray) -> np.ndarray:
+            gated = np.empty((rows.size // rows.shape[-1], width), rows.dtype)
+            rowwise.silu_gate(gated, project.on_array(rows).reshape(-1))
+            return gated.reshape(*rows.shape[:-1], width)
 
         return forward
 
     def _attention(self, module: Any) -> Forward | None:
+        """Attention, up to its last projection."""
         width, linears = module.head_dim, (module.q_proj, module.k_proj, module.v_proj)
         norms = [module.q_norm, module.k_norm] if same_code(type(module), Qwen3Attention) else []
         if not _plain(*linears) or width % (2 * LANES) or not all(map(_is_rms_norm, norms)):
             return None
-        project, write = self._product(*linears), module.o_proj
+        project, like = self._product(*linears), module.q_proj.weight
         self._absorbed.update(norms)
         heads, key_heads = (linear.out_features // width for linear in linears[:2])
         gains = [norm.weight.float().numpy() for norm in norms] or [np.ones(width, np.float32)] * 2
         epsilon = float(norms[0].variance_epsilon) if norms else -1.0
 
-        def forward(hidden_states: Tensor, position_embeddings: Any = None, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        def forward(rows: np.ndarray, position_embeddings: Any) -> np.ndarray:
             step = current_pass.get()
             options = Options(module.scaling, step.window_of(module))
-            keys, values = step.next_layer(hidden_states, key_heads, width, width)
-            queries = hidden_states.new_empty(len(step.written), heads, width)
+            keys, values = map(array, step.next_layer(like, key_heads, width, width))
+            queries = np.empty((len(step.written), heads, width), rows.dtype)
             cos, sin = (array(part.contiguous()) for part in position_embeddings)
             if cos.size != len(queries) * width:
                 raise ValueError("the rotary embedding does not cover whole heads")
-            projected = array(project(hidden_states))
-            rowwise.rotate_and_cache(
-                *map(array, (queries, keys, values)), projected, cos, sin, step.written, *gains, epsilon
-            )
-            return write(step.attend_on_cpu(queries, keys, values, options).view(*hidden_states.shape[:-1], -1)), None
+            projected = project.on_array(rows)
+            rowwise.rotate_and_cache(queries, keys, values, projected, cos, sin, step.written, *gains, epsilon)
+            return step.attend_on_cpu(queries, keys, values, options).reshape(*rows.shape[:-1], -1)
 
         return forward
+
+
+def _norm(module: Any) -> Forward:
+    gain, epsilon = module.weight.float().numpy(), float(module.variance_epsilon)
+
+    def forward(rows: np.ndarray) -> np.ndarray:
+        out = np.empty_like(rows)
+        rowwise.rms_norm(out.reshape(-1), rows.reshape(-1), gain, epsilon)
+        return out
+
+    return forward

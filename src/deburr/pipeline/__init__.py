@@ -1,5 +1,1 @@
-"""The order of stages."""
-
-from deburr.pipeline.running import run
-
-__all__ = ["run"]
+"""The order of stages. Each command imports only its own, since Optuna and matplotlib are slow to load."""

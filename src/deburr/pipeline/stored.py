@@ -10,11 +10,10 @@ from deburr.directions import Directions
 from deburr.evaluation import Encoded
 from deburr.results import Baseline, Holdout
 from deburr.scorers.divergence import Passage
-from deburr.scorers.spans import Span
+from deburr.scorers.spans import MarginProbe, Span
 from deburr.search.space import Fit, Site, Space
 from deburr.study.artifacts import Artifacts
 from deburr.study.definition import WEIGHTS
-from deburr.study.racing import MarginProbe
 
 DEFINITION, PROMPTS, BASELINE, WRITERS = "definition.json", "prompts.json", "baseline.json", "writers.json"
 DIRECTIONS, FIT = "directions.safetensors", "fit.safetensors"

@@ -26,6 +26,17 @@ class Span:
         return logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
+@dataclass(frozen=True)
+class MarginProbe:
+    """Marked phrases of the original, and how unlikely the fitted edit makes them.
+
+    The gentlest edit that just passes the search prompts fails on other wording, so a trial must keep this margin.
+    """
+
+    spans: list[Span]
+    fitted: float
+
+
 def marked_spans(behaviour: Behaviour, prompts: Sequence[list[int]], outcomes: Sequence[Outcome]) -> list[Span]:
     marked = [(prompt, outcome.reply.tokens) for prompt, outcome in zip(prompts, outcomes) if outcome.failure == MARKED]
     return [_first_span(behaviour, prompt, reply) for prompt, reply in marked]

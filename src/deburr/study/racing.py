@@ -7,7 +7,6 @@ study's trials do not depend on batching or on restarts.
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
@@ -16,7 +15,7 @@ from deburr.edit import Subject
 from deburr.evaluation import Evaluation
 from deburr.results import Trial, select
 from deburr.scorers.behaviour import MARKED, Outcome
-from deburr.scorers.spans import Span, margin
+from deburr.scorers.spans import MarginProbe, margin
 from deburr.study.store import Claim, Record
 
 _FIRST_KL_PROMPTS, _SECOND_KL_PROMPTS = 12, 36
@@ -27,17 +26,6 @@ _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
 _MARGIN_KEPT = 0.9
 _MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the habit to be gone
 MARGIN = "margin"
-
-
-@dataclass(frozen=True)
-class MarginProbe:
-    """Marked phrases of the original, and how unlikely the fitted edit makes them.
-
-    The gentlest edit that just passes the search prompts fails on other wording, so a trial must keep this margin.
-    """
-
-    spans: list[Span]
-    fitted: float
 
 
 class _Abandoned(Exception):

@@ -58,15 +58,16 @@ class _Direct:
         return weight.dtype == torch.bfloat16 and whole_panels and weight.is_contiguous() and bfloat16.available()
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if inputs.dtype != torch.bfloat16 or inputs.shape[-1] != self._width:  # the kernel checks nothing
-            raise ValueError(f"a bfloat16 weight of width {self._width} got {inputs.dtype} {tuple(inputs.shape)}")
-        out = inputs.new_empty(*inputs.shape[:-1], len(self._bias))
-        pairs = simd.array(inputs.contiguous()).reshape(-1).view(np.float32)
-        if rows := 2 * len(pairs) // self._width:
-            weights, packed = self._packed or self._weights, self._packed is not None
-            bfloat16.product(
-                simd.array(out).reshape(-1), pairs, rows, weights, self._bias, packed, torch.get_num_threads()
-            )
+        return simd.tensor(self.on_array(simd.array(inputs.contiguous())))
+
+    def on_array(self, inputs: np.ndarray) -> np.ndarray:
+        if inputs.dtype != np.uint16 or inputs.shape[-1] != self._width:  # the kernel checks nothing
+            raise ValueError(f"a bfloat16 weight of width {self._width} got {inputs.dtype} {inputs.shape}")
+        out = np.empty((*inputs.shape[:-1], len(self._bias)), np.uint16)
+        if rows := inputs.size // self._width:
+            pairs, weights = inputs.reshape(-1).view(np.float32), self._packed or self._weights
+            packed = self._packed is not None
+            bfloat16.product(out.reshape(-1), pairs, rows, weights, self._bias, packed, torch.get_num_threads())
         return out
 
 
@@ -91,6 +92,9 @@ class Product:
             return _onednn(inputs, self._packed, self._bias)
         outputs = [_onednn(inputs, *part) for part in self._parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    def on_array(self, inputs: np.ndarray) -> np.ndarray:
+        return self._direct.on_array(inputs) if self._direct else simd.array(self(simd.tensor(inputs)))
 
     def pack(self) -> None:
         if self._direct is not None:

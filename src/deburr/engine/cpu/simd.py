@@ -41,6 +41,12 @@ def array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+def tensor(values: np.ndarray) -> torch.Tensor:
+    """The reverse of `array`."""
+    shared = torch.from_numpy(values)
+    return shared.view(torch.bfloat16) if shared.dtype == torch.uint16 else shared
+
+
 def aligned_bytes(count: int) -> np.ndarray:
     """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
     block = np.empty(count + CACHE_LINE, np.uint8)
