@@ -1,6 +1,7 @@
 """Small studies on tiny models, run in this process or as the real command."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -62,9 +63,9 @@ def start(file, *flags, log):
 
 
 def wait_for(log, text, process, count=1):
-    """Returns whether the text came before the process ended."""
+    """Returns whether the pattern came before the process ended."""
     deadline = time.monotonic() + 200
-    while log.read_text().count(text) < count:
+    while len(re.findall(text, log.read_text())) < count:
         assert time.monotonic() < deadline, log.read_text()
         if process.poll() is not None:
             return False

@@ -34,9 +34,9 @@ def test_a_process_killed_at_random_moments_ends_with_the_same_study(finished, c
         "Scoring",
         "Exporting",
     ]
-    for stage in stages:
+    for index in range(len(stages)):
         process = start(config_file, log=log)
-        if wait_for(log, stage, process):
+        if wait_for(log, "|".join(stages[index:]), process):  # the last kill may have come after this stage
             time.sleep(chance.uniform(0, 0.03))
             process.kill()
         kills += process.wait() == -signal.SIGKILL

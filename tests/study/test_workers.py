@@ -64,17 +64,17 @@ def assert_budget_kept(output, budget):
 
 def test_two_workers_on_one_output(config_file, tmp_path):
     logs = [tmp_path / f"log{number}" for number in range(2)]
-    workers = [start(config_file, "--study.trials", 80, log=log) for log in logs]
+    workers = [start(config_file, "--study.trials", 160, log=log) for log in logs]
     assert [worker.wait(280) for worker in workers] == [0, 0], [log.read_text() for log in logs]
-    assert_budget_kept(tmp_path / "out", 80)
+    assert_budget_kept(tmp_path / "out", 160)
     counts = [log.read_text().count(" Trial ") for log in logs]
-    assert sum(counts) == 80 and min(counts) > 0
+    assert sum(counts) == 160 and min(counts) > 0
     assert sum(log.read_text().count("Exporting") for log in logs) == 1
 
 
 def test_three_workers_on_postgresql_with_a_kill_and_a_restart(server, config_file, tmp_path):
     logs, outputs = ([tmp_path / f"{name}{number}" for number in range(3)] for name in ("log", "machine"))
-    flags = "--study.trials", 80, "--study.storage", server.url
+    flags = "--study.trials", 160, "--study.storage", server.url
     workers = [start(config_file, *flags, "--output", output, log=log) for log, output in zip(logs, outputs)]
     try:
         assert wait_for(logs[0], " Trial ", workers[0], count=2), logs[0].read_text()
@@ -88,7 +88,7 @@ def test_three_workers_on_postgresql_with_a_kill_and_a_restart(server, config_fi
         for worker in workers:
             worker.kill()
     for output in outputs[1:]:
-        assert_budget_kept(output, 80)
+        assert_budget_kept(output, 160)
     assert sum((output / "model").exists() for output in outputs) == 1
     assert sum(log.read_text().count("Finding directions") for log in logs) == 1
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and PASSWORD.encode() in file.read_bytes()]

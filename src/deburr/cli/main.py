@@ -1,6 +1,7 @@
 """The entry point: runs a command, and turns failures and signals into one message and an exit code."""
 
 import errno
+import logging
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
     def stop(number: int, frame: FrameType | None) -> None:
         received.append(number)
+        logging.disable()  # a library that is interrupted mid-call may log a traceback
+        sys.unraisablehook = lambda _: None
         # A study survives being killed, so if unwinding is slow or a library swallows this, just leave.
         timer = threading.Timer(_GRACE_SECONDS, os._exit, [128 + number])
         timer.daemon = True
