@@ -29,7 +29,12 @@ def main() -> None:
     log.setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         model = save_random_model(Path(folder) / "base", "qwen3", **SHAPES["tiny"] | {"vocab_size": 8000})
-        settings = {"study.trials": TRIALS, "study.goal_rate": 0.5, "target.markers": ["ing"], "search.fit_steps": 2}
+        settings = {
+            "study.trials": TRIALS,
+            "study.goal_rate": 0.4,
+            "target.markers": ["re:w[0-9]*7w"],
+            "search.fit_steps": 2,
+        }
         deburr.run(
             deburr.Config.from_file(
                 ROOT / "configs/quickstart.toml", settings, model=model, output=f"{folder}/out", max_new_tokens=6
