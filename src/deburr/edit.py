@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from deburr.engine import Engine, Reply
-from deburr.engine.cpu import rowwise, simd
+from deburr.engine.cpu import arrays, rowwise
 from deburr.model.writers import Writer
 
 _COLUMNS_AT_ONCE = 512
@@ -115,9 +115,9 @@ class _LiveProjection:
         self._kernel_arguments: tuple[Any, ...] | None = None
 
     def __call__(self, output: Tensor) -> Tensor:
-        if simd.serves(output) and not torch.is_grad_enabled():
-            rows = simd.padded(output)
-            rowwise.subtract_projection(simd.array(rows).reshape(-1), *self._arguments())
+        if arrays.serves(output) and not torch.is_grad_enabled():
+            rows = arrays.padded(output)
+            rowwise.subtract_projection(arrays.array(rows).reshape(-1), *self._arguments())
             return rows if rows is output else rows[..., : output.shape[-1]]
         if self._projection.basis.device != output.device:  # copied once, not on every pass
             moved = {
@@ -136,6 +136,6 @@ class _LiveProjection:
             basis, strength, scale = self._projection.basis, self._projection.strength, self._projection.scale
             scale = torch.ones(basis.shape[1]) if scale is None else scale
             bias = torch.zeros(basis.shape[1]) if self._bias is None else self._bias
-            arrays: list[np.ndarray] = [simd.padded(part.detach()).numpy() for part in (basis, scale, bias)]
-            self._kernel_arguments = arrays[0], float(strength), *arrays[1:]
+            parts: list[np.ndarray] = [arrays.padded(part.detach()).numpy() for part in (basis, scale, bias)]
+            self._kernel_arguments = parts[0], np.full(len(basis), float(strength), np.float32), *parts[1:]
         return self._kernel_arguments

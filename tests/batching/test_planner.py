@@ -162,6 +162,25 @@ def test_predicts_from_max_memory_without_failing():
         planner.map(device, range(3), item_bytes=lambda _: 5000)
 
 
+def test_items_of_equal_length_are_summed_by_their_own_bytes():
+    planner, sizes, loads = BatchPlanner(max_memory=1000), [1, 800, 1, 400, 400, 1, 700, 1], []
+    planner.used_bytes = lambda: 0
+    assert planner.map(lambda batch: loads.append(sum(batch)) or batch, sizes, item_bytes=int) == sizes
+    assert max(loads) <= 1000 < sum(loads)
+    with pytest.raises(MemoryExhausted, match=r"\(index 2\): it needs about 9,4\d\d bytes.*max_memory"):
+        planner.map(list, [1, 1, 8000, 1], item_bytes=int)
+
+
+def test_an_item_that_raises_alone_is_named_with_the_error():
+    def work(batch):
+        if "b" in batch:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2 GiB")
+        return batch
+
+    with pytest.raises(MemoryExhausted, match=r"\(index 1\): RuntimeError: CUDA out of memory. Tried"):
+        BatchPlanner().map(work, ["a", "b", "c"])
+
+
 def test_other_errors_and_wrong_counts_get_through():
     with pytest.raises(ZeroDivisionError):
         BatchPlanner().map(lambda batch: [1 / 0], [1])

@@ -23,13 +23,13 @@ def engine(tiny):
 
 
 def count_passes(engine, monkeypatch):
-    passes, forward = [], engine.backend.forward
+    passes, forward = [], engine.runner.forward
 
     def counting(feeds, *args):
         passes.append(sum(len(feed.tokens) for feed in feeds))
         return forward(feeds, *args)
 
-    monkeypatch.setattr(engine.backend, "forward", counting)
+    monkeypatch.setattr(engine.runner, "forward", counting)
     return passes
 
 
@@ -72,7 +72,7 @@ def test_finished_rows_survive_running_out_of_memory(engine, monkeypatch):
     def run(on_reply=None):
         return engine.generate(PROMPTS, 12, decided=lambda index, tokens: len(tokens) > index % 12, on_reply=on_reply)
 
-    expected, forward, chance, heard = run(), engine.backend.forward, random.Random(0), []
+    expected, forward, chance, heard = run(), engine.runner.forward, random.Random(0), []
     attempts = []
     engine.planner.on_attempt, engine.planner.wait = attempts.append, 0.01
 
@@ -81,7 +81,7 @@ def test_finished_rows_survive_running_out_of_memory(engine, monkeypatch):
             torch.empty(1 << 60, dtype=torch.uint8)
         return forward(feeds, *args)
 
-    monkeypatch.setattr(engine.backend, "forward", failing)
+    monkeypatch.setattr(engine.runner, "forward", failing)
     assert run(lambda index, _: heard.append(index)) == expected
     assert sorted(heard) == list(range(len(PROMPTS)))
     assert sum(not attempt.fitted for attempt in attempts) > 1
@@ -89,14 +89,14 @@ def test_finished_rows_survive_running_out_of_memory(engine, monkeypatch):
 
 def test_one_prompt_that_does_not_fit_is_read_in_smaller_chunks(engine, monkeypatch):
     prompt = list(range(10, 310))
-    expected, forward = engine.generate([prompt], 4), engine.backend.forward
+    expected, forward = engine.generate([prompt], 4), engine.runner.forward
 
     def small(feeds, *args):
         if len(feeds[0].tokens) > 50:
             raise MemoryError
         return forward(feeds, *args)
 
-    monkeypatch.setattr(engine.backend, "forward", small)
+    monkeypatch.setattr(engine.runner, "forward", small)
     assert engine.generate([prompt], 4) == expected
 
 

@@ -8,7 +8,7 @@ import deburr
 import zoo
 from deburr import Config, InputError
 from deburr.engine import Engine
-from deburr.engine.backends import GeneralBackend
+from deburr.engine.runners.packed import PackedRunner
 from deburr.evaluation import Evaluation
 from deburr.pipeline.exporting import OpenStudy
 from deburr.pipeline.workshop import Workshop
@@ -40,7 +40,7 @@ def test_the_holdout_rate_is_what_transformers_gives_on_the_export(finished):
 
 
 def test_memory_that_comes_and_goes_changes_no_trial(finished, config_file, monkeypatch):
-    forward, chance, failures = GeneralBackend.forward, random.Random(0), []
+    forward, chance, failures = PackedRunner.forward, random.Random(0), []
 
     def squeezed(self, feeds, *args):
         if len(feeds) > 2 and chance.random() < 0.05:
@@ -50,7 +50,7 @@ def test_memory_that_comes_and_goes_changes_no_trial(finished, config_file, monk
             torch.empty(1 << 60, dtype=torch.uint8)
         return forward(self, feeds, *args)
 
-    monkeypatch.setattr(GeneralBackend, "forward", squeezed)
+    monkeypatch.setattr(PackedRunner, "forward", squeezed)
     result = run_study(config_file, batching__wait=0.5, batching__prefill_chunk=33)
     assert len(failures) > 4
     assert any(not event.fitted for event in result.batches)

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, TypeVar
 
 from deburr.batching.ladder import rung_within
@@ -25,6 +26,7 @@ _CLASSES_PER_DOUBLING = 2
 _USABLE_SHARE = 0.85
 _CACHE_SHARE = 0.5
 _PACES_KEPT = 256
+_NO_LIMIT = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class _Call:
     waves: int
     batch_size: int | None
     estimate: Estimate | None
+    describe: Callable[[int], str]
+    error: str = ""  # what the last failed attempt said
 
     def __post_init__(self) -> None:
         self.results: dict[int, Any] = {}
@@ -66,6 +70,7 @@ class _Call:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            self.error = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(": .")
             return None
         finally:
             self.pending[-len(batch) :] = [index for index in reversed(batch) if index not in self.results]
@@ -132,15 +137,17 @@ class BatchPlanner:
         batch_size: int | None = None,
         estimate: Estimate | None = None,
         shrink: Callable[[], bool] | None = None,
+        describe: Callable[[int], str] = "index {}".format,
     ) -> list[Any]:
         """The general form of `map`, for work that finishes items one by one.
 
         `work(indices, size, finish)` gets up to `waves` batches' worth of items, keeps at most `size` in flight,
         calls `finish(index, result)` for each, and may return how much work that was. `estimate(index)` gives the
-        bytes a batch needs, fixed and per item like this one. `shrink()` makes one item cheaper, if it can.
+        bytes that the item's batch needs whatever its size, and those that the item adds. `shrink()` makes one item
+        cheaper, if it can. `describe(index)` names an item that does not fit.
         """
         require_positive("batch_size", batch_size)
-        call = _Call(work, weights, key, waves, batch_size, estimate)
+        call = _Call(work, weights, key, waves, batch_size, estimate, describe)
         for capacity in self._capacities[key].values():
             capacity.calls += 1
         deadline = None
@@ -152,7 +159,7 @@ class BatchPlanner:
                     continue
                 self._starved.add(call)
                 if not (self.drop_caches() or (shrink is not None and shrink())):
-                    deadline = self._await_memory(key, deadline, predicted=smallest_failed == "predicted")
+                    deadline = self._await_memory(call, deadline, predicted=smallest_failed == "predicted")
         finally:
             self._starved.discard(call)
         return [call.results[index] for index in range(len(weights))]
@@ -163,7 +170,7 @@ class BatchPlanner:
         load = round(_CLASSES_PER_DOUBLING * math.log2(max(call.weights[heaviest], 1)))
         capacity, pace = self._capacity(call.key, load), self._pace((call.key, load, total))
         ceiling = min(call.batch_size or total, self.batch_size or total)
-        room = self._room_for(call.estimate, heaviest, min(ceiling, len(call.pending)))
+        room = self._room_for(call, min(ceiling, len(call.pending)))
         if not room:
             return "predicted"
         size = rung_within(total, min(capacity.size(total), ceiling, room))
@@ -223,29 +230,48 @@ class BatchPlanner:
             del self._paces[next(iter(self._paces))]
         return self._paces.setdefault(key, Pace())
 
-    def _room_for(self, estimate: Estimate | None, index: int, wanted: int) -> int:
-        """How many items like this one are predicted to fit; no limit if the wanted number does."""
-        if estimate is not None:
-            fixed, each = estimate(index)
-            if fixed + each * wanted > _USABLE_SHARE * self.headroom():
-                release_memory()
-                return max(int(_USABLE_SHARE * self.headroom() - fixed) // max(each, 1), 0)
-        return 1 << 62
+    def _room_for(self, call: _Call, wanted: int) -> int:
+        """How many of the next items are predicted to fit; no limit if the wanted number does."""
+        estimate = call.estimate
+        if estimate is None:
+            return _NO_LIMIT
 
-    def _await_memory(self, key: Hashable, deadline: float | None, predicted: bool) -> float:
+        def fitting() -> int:
+            budget, fixed, total = _USABLE_SHARE * self.headroom(), 0, 0
+            for count, (own_fixed, each) in enumerate(map(estimate, islice(reversed(call.pending), wanted))):
+                fixed, total = max(fixed, own_fixed), total + each
+                if fixed + total > budget:
+                    return count
+            return _NO_LIMIT
+
+        if fitting() == _NO_LIMIT:
+            return _NO_LIMIT
+        release_memory()
+        return fitting()
+
+    def _await_memory(self, call: _Call, deadline: float | None, predicted: bool) -> float:
+        index = call.pending[-1]
+        cause = call.error
+        if predicted and call.estimate is not None:
+            cause = f"it needs about {_amount(sum(call.estimate(index)) / _USABLE_SHARE)}"
+        problem = f"not even one item of {call.key} fits ({call.describe(index)}): {cause}"
         if predicted and self.max_memory is not None and self.max_memory - self.used_bytes() < self.free_bytes():
             raise MemoryExhausted(  # waiting cannot lift the user's own limit
-                f"max_memory is {self.max_memory / 1e9:.2f} GB and {self.used_bytes() / 1e9:.2f} GB is already in "
-                f"use, so not even one item of {key} fits. Raise max_memory."
+                f"{problem}, and {_amount(self.used_bytes())} of the {_amount(self.max_memory)} that max_memory "
+                "allows is in use. Raise max_memory."
             )
+        problem += f", and {_amount(self.free_bytes())} is free" * predicted
         if deadline is None:
             deadline = time.monotonic() + self.wait
             if self.wait:
-                log.warning("Not even one item of %s fits; waiting up to %g s for memory", key, self.wait)
+                log.warning("Waiting up to %g s for memory: %s", self.wait, problem)
         if time.monotonic() >= deadline:
             raise MemoryExhausted(
-                f"Out of memory: not even one item of {key} fits. Free some memory or raise max_memory, "
-                "or use shorter prompts or a smaller model."
+                f"Out of memory: {problem}. Free some memory, or use shorter prompts or a smaller model."
             )
         time.sleep(min(1.0, self.wait / 10))
         return deadline
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e7 else f"{size:,.0f} bytes"

@@ -1,7 +1,7 @@
 """The attention call that replaces the model's own: packed tokens against the slot cache."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from deburr.engine.cpu import simd
-from deburr.engine.cpu.attention import attend
+from deburr.engine.cpu import arrays
 from deburr.engine.slots import SlotCache, index_on
 from deburr.engine.step import Feed, Unsupported
 
 NAME = "deburr"
 _NO_WINDOW = 1 << 30
 _NO_SINK = -1e29
+_LONG = 128  # cached tokens
 _POSITION_ARGUMENTS = {"position_ids", "cache_position", "logits_to_keep"}
 
 
@@ -69,21 +70,30 @@ class Pass:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: Options) -> Tensor:
         """Cache the new keys and values, then attend. All are [tokens, heads, width]."""
         width = values.shape[-1]
-        on_kernel = simd.serves(queries) and not torch.is_grad_enabled()
-        if on_kernel:
-            queries, keys, values = (simd.padded(part.to(values.dtype)) for part in (queries, keys, values))
+        on_kernel = arrays.serves(queries) and not torch.is_grad_enabled()
+        if queries.is_cpu:  # the kernel needs whole vectors, and a recorded pass shares its cache
+            queries, keys, values = (arrays.padded(part.to(values.dtype)) for part in (queries, keys, values))
         cached = self.next_layer(values, keys.shape[1], keys.shape[2], values.shape[2])
         written = torch.from_numpy(self.written) if on_kernel else self._on(queries.device)[0]
         for store, new in zip(cached, (keys, values)):
             store.index_copy_(1, written, new.transpose(0, 1).to(store.dtype))
         if on_kernel:
-            return simd.tensor(
-                self.attend_on_cpu(simd.array(queries), simd.array(cached[0]), simd.array(cached[1]), options)
+            return arrays.tensor(
+                self.attend_on_cpu(arrays.array(queries), arrays.array(cached[0]), arrays.array(cached[1]), options)
             )[..., :width]
         _, blocks, order = self._on(queries.device)
-        return torch.cat([_attend_block(block, queries, *cached, options) for block in blocks]).index_select(0, order)
+        mixed = [
+            # Scores over a long past are large, so a recorded pass computes them again on its way back.
+            checkpoint(_attend_block, block, queries, *cached, options, use_reentrant=False)
+            if torch.is_grad_enabled() and block.slots.shape[1] - block.tokens.shape[1] > _LONG
+            else _attend_block(block, queries, *cached, options)
+            for block in blocks
+        ]
+        return torch.cat(mixed).index_select(0, order)[..., :width]
 
     def attend_on_cpu(self, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, options: Options) -> np.ndarray:
+        from deburr.engine.cpu.attention import attend
+
         out = np.empty((*queries.shape[:2], values.shape[2]), queries.dtype)
         sinks = options.sinks
         attend(
@@ -102,9 +112,10 @@ class Pass:
     def _on(self, device: torch.device) -> tuple[Tensor, list[_Block], Tensor]:
         """The written slots, the blocks, and the order that puts their outputs back in place."""
         if device not in self._blocks:
-            alike = defaultdict(list)
-            for span in self.spans:
-                alike[int(span[1] - 1).bit_length() // 2].append(span)
+            alike: dict[Hashable, list[np.ndarray]] = defaultdict(list)
+            for number, span in enumerate(self.spans):
+                alone = torch.is_grad_enabled() and span[2] > _LONG
+                alike[(number, alone) if alone else int(span[1] - 1).bit_length() // 2].append(span)
             blocks, covered = [], []
             for spans in alike.values():
                 start, count, past, offset = np.array(spans).T[:, :, None]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deburr.engine.backends import GeneralBackend
 from deburr.engine.jobs import Job, Outputs
+from deburr.engine.runners import Runner
 from deburr.engine.step import Feed
 
 
@@ -26,7 +26,7 @@ class BeamSearch(Job):
     def feeds(self, spare: int) -> list[Feed]:
         return [Feed(lane, beam.tokens[-1:], 1) for lane, beam in zip(self.lanes, self._running)]
 
-    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+    def take(self, outputs: Outputs, rows: range, runner: Runner) -> None:
         # Enough candidates that `width` of them go on even if every beam proposes every end token.
         count = max(2, 1 + len(self._end_tokens)) * self.width
         candidates = [
@@ -50,15 +50,15 @@ class BeamSearch(Job):
             self.result, self.done = ((best[:-1], "end") if best[-1] in self._end_tokens else (best, "length")), True
             return
         self._running = running
-        self._fork(backend)
+        self._fork(runner)
 
-    def _fork(self, backend: GeneralBackend) -> None:
+    def _fork(self, runner: Runner) -> None:
         """Each beam continues its parent's lane, or shares its cache if a sibling already does."""
         parents, self.lanes = self.lanes, []
         for beam in self._running:
             lane = parents[beam.parent]
             taken = lane in self.lanes
-            self.lanes.append(backend.open(lane.prompt_length, 0, lane, len(lane.tokens)) if taken else lane)
+            self.lanes.append(runner.open(lane.prompt_length, 0, lane, len(lane.tokens)) if taken else lane)
         for lane in parents:
             if lane not in self.lanes:
-                backend.close(lane)
+                runner.close(lane)

@@ -1,5 +1,6 @@
 """The engine's public face: replies, log-probabilities and residuals, all through the planner."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from deburr.batching import BatchPlanner, is_out_of_memory
 from deburr.batching.planner import Finish, require_positive
+from deburr.decoding import GREEDY, Decoding
+from deburr.engine import gradients, noise
 from deburr.engine.beams import BeamSearch
-from deburr.engine.jobs import Greedy, Job, Reading
-from deburr.engine.logits import top_tokens
-from deburr.engine.scheduler import Scheduler, tokens_held
-from deburr.engine.selection import choose_backend
+from deburr.engine.jobs import Drawing, Job, Reading
+from deburr.engine.logits import best_tokens
+from deburr.engine.runners.selection import choose_runner
+from deburr.engine.scheduler import Limits, Scheduler, tokens_held
 from deburr.errors import InputError
 from deburr.model.loading import context_length, end_tokens, load_model, load_tokenizer
 from deburr.model.source import ModelSource
@@ -45,10 +48,10 @@ class Engine:
         self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
         self.planner = planner or BatchPlanner()
         self.chat = Chat(tokenizer)
-        self.end_tokens = end_tokens(model, tokenizer)
+        self.end_tokens = end_tokens(model, tokenizer) | self.chat.turn_ends
         self.context_length = context_length(model.config)
-        self.backend, self.footprint = choose_backend(model)
-        self.device = self.backend.device
+        self.runner, self.footprint = choose_runner(model)
+        self.device = self.runner.call.device
         self.prefill_chunk = prefill_chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
         # Freeing one large block teaches glibc to keep activations' memory, not to fetch it again for every layer.
         torch.empty(30_000_000, dtype=torch.uint8)
@@ -64,6 +67,8 @@ class Engine:
         inner = getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         self._bytes_per_token_read = 4 * (4 * inner + 8 * hidden)
+        self._heads = getattr(config, "num_attention_heads", None) or 1
+        self._offloaded_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_meta)
         self._kept_limit = max(_LOGITS_PER_PASS // self.footprint.per_logits_row, 1)
         self._packed = False
         self.pack_weights()
@@ -88,7 +93,7 @@ class Engine:
     @property
     def path(self) -> str:
         """Which path serves this model: "tuned", "hybrid" or "general"."""
-        return self.backend.name
+        return self.runner.name
 
     def encode(self, prompts: Sequence[Prompt], reply_tokens: int = 0) -> list[list[int]]:
         if isinstance(prompts, str):
@@ -101,6 +106,10 @@ class Engine:
             require_room(f"prompt {number}", len(tokens), reply_tokens, self.context_length)
         return encoded
 
+    def room_after(self, used: int) -> int:
+        """How many more tokens the context holds."""
+        return (self.context_length or sys.maxsize) - used
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
@@ -112,25 +121,39 @@ class Engine:
         prefill_chunk: int | None = None,
         beams: int = 1,
         *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int = 0,
+        samples: Sequence[int] | None = None,
         decided: Callable[[int, list[int]], bool] | None = None,
         earlier: Sequence[Sequence[Sequence[int]]] | None = None,
         on_reply: Callable[[int, Reply], None] | None = None,
         key: str = "generate",
     ) -> list[Reply]:
-        """Greedy or beam-search replies, in input order.
+        """Greedy, sampled or beam-search replies, in input order.
 
-        `decided(index, tokens)` ends a greedy reply early. `earlier[index]` holds replies that this one may resemble,
-        which only saves time. `on_reply(index, reply)` hears of each reply as it finishes.
+        A sampled reply follows from the seed, its prompt and `samples[index]`, which by default counts the prompt's
+        earlier copies. `decided(index, tokens)` ends a reply early. `earlier[index]` holds replies that this one may
+        resemble, which only saves time. `on_reply(index, reply)` hears of each reply as it finishes.
         """
         require_positive("max_new_tokens", max_new_tokens)
         require_positive("beams", beams)
+        decoding = Decoding.asked(temperature, top_p, top_k, seed)
+        if beams > 1 and not decoding.greedy:
+            raise InputError("beam search does not sample: leave out either beams, or temperature, top_p and top_k")
         encoded = self.encode(prompts, max_new_tokens)
+        if samples is not None and len(samples) != len(encoded):
+            raise InputError(f"samples has {len(samples)} numbers for {len(encoded)} prompts")
+        numbers = list(map(noise.Copies(), encoded)) if samples is None and not decoding.greedy else samples
 
         def job(index: int) -> Job:
+            prompt = encoded[index]
             if beams > 1:
-                return BeamSearch(encoded[index], max_new_tokens, self.end_tokens, beams)
+                return BeamSearch(prompt, max_new_tokens, self.end_tokens, beams)
             ended = None if decided is None else partial(decided, index)
-            return Greedy(encoded[index], max_new_tokens, self.end_tokens, ended, earlier[index] if earlier else ())
+            stream = b"" if numbers is None else noise.stream(seed, prompt, numbers[index])
+            return Drawing(prompt, max_new_tokens, self.end_tokens, ended, earlier[index] if earlier else (), stream)
 
         def deliver(index: int, result: tuple[list[int], str]) -> Reply:
             reply = Reply(result[0], self.decode(result[0]), result[1])
@@ -138,7 +161,8 @@ class Engine:
                 on_reply(index, reply)
             return reply
 
-        return self._run(job, len(encoded), key if beams == 1 else "beams", deliver, batch_size, prefill_chunk)
+        key = key if beams == 1 else "beams"
+        return self._run(job, len(encoded), key, deliver, batch_size, prefill_chunk, decoding)
 
     def read(
         self,
@@ -163,8 +187,10 @@ class Engine:
                 raise InputError(f"cannot keep {keep[index]} outputs of {len(encoded[index])} tokens")
             return Reading(encoded[index], keep[index], partial(reduce, index))
 
-        with self.backend.memo.below(unchanged_layers, self.planner):
-            return self._run(job, len(encoded), key, lambda _, result: result, batch_size, prefill_chunk, residuals)
+        with self.runner.call.memo.below(unchanged_layers, self.planner):
+            return self._run(
+                job, len(encoded), key, lambda _, result: result, batch_size, prefill_chunk, GREEDY, residuals
+            )
 
     def logprobs(self, prompts: Sequence[Prompt], **batching: Any) -> Tensor:
         """Log-probabilities of each reply's first token: [prompts, vocabulary]."""
@@ -178,17 +204,24 @@ class Engine:
 
     def memory_needed(self, job: Job, chunk: int) -> tuple[int, int]:
         """Bytes for a batch of such jobs: whatever its size, and for each job."""
-        row_bytes, held = self.footprint.per_logits_row, tokens_held(job, self.backend) * self.footprint.per_token
-        read = max(chunk, min(self.backend.piece or 0, len(job.prompt)))
+        row_bytes, held = self.footprint.per_logits_row, tokens_held(job, self.runner) * self.footprint.per_token
+        read = max(chunk, min(self.runner.traits.piece or 0, len(job.prompt)))
         fixed = read * self._bytes_per_token_read + 2 * (min(chunk, self._kept_limit) + job.keep) * row_bytes
         lane = self.footprint.per_lane + (self._bytes_per_token_read + 3 * row_bytes if job.reply_room else 0)
         return _UNCOUNTED_BYTES + fixed + held, held + job.width * lane
 
-    def gradient_bytes(self, tokens: int, kept: int, layers: int) -> int:
+    def gradient_bytes(self, lengths: Sequence[int], keep: Sequence[int], layers: int) -> int:
         """About what `differentiable_logits` needs when gradients flow through the last `layers` layers."""
-        offloaded = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.is_meta)
-        activations = tokens * ((layers + 2) * self._bytes_per_token_read + 4 * self.footprint.per_token)
-        return _UNCOUNTED_BYTES + offloaded + activations + 12 * kept * self.footprint.per_logits_row
+        tracked = [length - gradients.untracked(self.runner, length, count) for length, count in zip(lengths, keep)]
+        read = self._bytes_per_token_read
+        activations = sum(tracked) * ((layers + 2) * read + 3 * self.footprint.per_token)
+        cache = sum(lengths) * self.footprint.per_token
+        # A few float32 copies of the scores: one layer's at a time, or all where the model's own attention runs.
+        scores = 24 * self._heads * max(count * length for count, length in zip(tracked, lengths))
+        scores *= 1 if self.runner.traits.packs else layers
+        prefill = min(self.prefill_chunk, sum(lengths) - sum(tracked)) * read
+        logits = 12 * sum(keep) * self.footprint.per_logits_row
+        return _UNCOUNTED_BYTES + self._offloaded_bytes + activations + cache + max(scores, prefill) + logits
 
     @property
     def predicts_memory(self) -> bool:
@@ -196,11 +229,8 @@ class Engine:
         return self.device.type == "cpu" or self.planner.max_memory is not None
 
     def differentiable_logits(self, sequences: Sequence[list[int]], keep: Sequence[int]) -> list[Tensor]:
-        """As `read`, in one pass that autograd records. The caller plans the batch."""
-        jobs = [Reading(tokens, count, lambda logits: logits) for tokens, count in zip(sequences, keep)]
-        everything = sum(map(len, sequences))
-        Scheduler(self.backend, len(jobs), everything, everything, False).run(jobs, lambda _: None, gradients=True)
-        return [job.result for job in jobs]
+        """As `read`, recorded by autograd. The caller plans the batch."""
+        return gradients.recorded_logits(self.runner, sequences, keep, self.prefill_chunk)
 
     def _run(
         self,
@@ -210,18 +240,22 @@ class Engine:
         deliver: Callable[[int, Any], Any],
         batch_size: int | None,
         prefill_chunk: int | None,
+        decoding: Decoding = GREEDY,
         residuals: bool = False,
     ) -> list[Any]:
         require_positive("prefill_chunk", prefill_chunk)
         self.pack_weights()
-        shapes = [make_job(index) for index in range(count)]
-        weights = [tokens_held(job, self.backend) for job in shapes]
+        jobs = [make_job(index) for index in range(count)]
+        weights = [tokens_held(job, self.runner) for job in jobs]
         chunk = min(prefill_chunk or self.prefill_chunk, sum(weights))
 
         def work(indices: list[int], size: int, finish: Finish) -> float:
-            jobs = {make_job(index): index for index in indices}
-            scheduler = Scheduler(self.backend, size, chunk, self._kept_limit, residuals)
-            return scheduler.run(list(jobs), lambda job: finish(jobs[job], deliver(jobs[job], job.result)))
+            for index in indices:
+                if jobs[index].lanes or jobs[index].done:  # cut short by an attempt that ran out of memory
+                    jobs[index] = make_job(index)
+            batch = {jobs[index]: index for index in indices}
+            scheduler = Scheduler(self.runner, Limits(size, chunk, self._kept_limit), decoding, residuals)
+            return scheduler.run(list(batch), lambda job: finish(batch[job], deliver(batch[job], job.take_result())))
 
         def shrink() -> bool:
             nonlocal chunk
@@ -234,17 +268,18 @@ class Engine:
             key,
             waves=_WAVES,
             batch_size=batch_size,
-            estimate=(lambda index: self.memory_needed(shapes[index], chunk)) if self.predicts_memory else None,
+            estimate=(lambda index: self.memory_needed(jobs[index], chunk)) if self.predicts_memory else None,
+            describe=lambda index: f"prompt {index + 1}, of {len(jobs[index].prompt)} tokens",
             shrink=shrink,
         )
 
     def _warm_up(self) -> None:
         """Compiles the last kernel now, so that no call pays for it."""
-        top_tokens(torch.zeros(1, 16, dtype=self.model.dtype, device=self.device), 1, normalise=False)
+        best_tokens(torch.zeros(1, 16, dtype=self.model.dtype, device=self.device))
 
     def pack_weights(self) -> None:
         """Makes the faster copy of the weights, if there is room for it."""
-        fusions = self.backend.fusions
+        fusions = self.runner.call.fusions
         if fusions is None or self._packed:
             return
         if self.planner.allow_cache(sum(product.packed_bytes for product in fusions.products), self._unpack_weights):
@@ -257,6 +292,6 @@ class Engine:
                 self._unpack_weights()
 
     def _unpack_weights(self) -> None:
-        assert self.backend.fusions is not None
-        self.backend.fusions.unpack()
+        assert self.runner.call.fusions is not None
+        self.runner.call.fusions.unpack()
         self._packed = False

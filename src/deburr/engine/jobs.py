@@ -7,22 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deburr.engine.backends import GeneralBackend
+from deburr.engine import noise
 from deburr.engine.drafts import Drafter
 from deburr.engine.logits import top_tokens
+from deburr.engine.runners import Runner
 from deburr.engine.step import Feed, Lane
 
 
 class Outputs:
     """A pass's outputs. Tokens are picked for all rows at once, when the first job asks."""
 
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
+    def __init__(self, rows: Tensor, pick: Callable[[Tensor], list[int]]) -> None:
+        self.rows, self._pick = rows, pick
         self._candidates: list[list[tuple[float, int]]] = []
 
     @cached_property
-    def best(self) -> list[int]:
-        return top_tokens(self.rows, 1, normalise=False)[1][:, 0].tolist()
+    def tokens(self) -> list[int]:
+        return self._pick(self.rows)
 
     def candidates(self, count: int) -> list[list[tuple[float, int]]]:
         if not self._candidates:
@@ -46,9 +47,17 @@ class Job:
         """The next decode step, with up to `spare` guessed tokens."""
         raise NotImplementedError
 
-    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+    def noise_keys(self, count: int) -> list[int]:
+        raise NotImplementedError
+
+    def take(self, outputs: Outputs, rows: range, runner: Runner) -> None:
         """Use the outputs of this job's feeds."""
         raise NotImplementedError
+
+    def take_result(self) -> Any:
+        """Hands the result over, and lets go of what the job gathered on the way."""
+        result, self.result, self.lanes = self.result, None, []
+        return result
 
 
 class Reading(Job):
@@ -59,24 +68,28 @@ class Reading(Job):
         self.keep, self._reduce = keep, reduce
         self._pieces: list[Tensor] = []
 
-    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+    def take(self, outputs: Outputs, rows: range, runner: Runner) -> None:
         self._pieces.append(outputs.rows[rows.start : rows.stop])
         if sum(map(len, self._pieces)) == self.keep:
             self.result, self.done = self._reduce(torch.cat(self._pieces)), True
             self._pieces.clear()
 
 
-class Greedy(Job):
+class Drawing(Job):
+    """A reply, token by token. Its noise depends on the position alone, so guesses are as exact as when greedy."""
+
     def __init__(
         self,
         prompt: list[int],
         limit: int,
         end_tokens: frozenset[int],
-        decided: Callable[[list[int]], bool] | None,
-        earlier: Sequence[Sequence[int]],
+        decided: Callable[[list[int]], bool] | None = None,
+        earlier: Sequence[Sequence[int]] = (),
+        stream: bytes = b"",
     ) -> None:
         super().__init__(prompt)
         self.reply_room, self._end_tokens, self._decided, self._earlier = limit, end_tokens, decided, earlier
+        self._stream = stream
         self._reply: list[int] = []
         self._guess: list[int] = []
         self._guess_length = 2
@@ -85,14 +98,18 @@ class Greedy(Job):
     def _drafter(self) -> Drafter:
         return Drafter(self.prompt, self._earlier)
 
+    def noise_keys(self, count: int) -> list[int]:
+        """For the reply's next `count` positions."""
+        return [noise.key(self._stream, len(self._reply) + ahead) for ahead in range(count)]
+
     def feeds(self, spare: int) -> list[Feed]:
         limit = min(spare, self._guess_length, self.reply_room - len(self._reply) - 1)
         self._guess = self._drafter.guess(self.prompt + self._reply, limit) if limit > 0 else []
         return [Feed(self.lanes[0], [self._reply[-1], *self._guess], 1 + len(self._guess))]
 
-    def take(self, outputs: Outputs, rows: range, backend: GeneralBackend) -> None:
+    def take(self, outputs: Outputs, rows: range, runner: Runner) -> None:
         for accepted, row in enumerate(rows):
-            token = outputs.best[row]
+            token = outputs.tokens[row]
             if token in self._end_tokens:
                 return self._finish("end")
             self._reply.append(token)
@@ -109,3 +126,4 @@ class Greedy(Job):
 
     def _finish(self, reason: str) -> None:
         self.result, self.done = (self._reply, reason), True
+        vars(self).pop("_drafter", None)

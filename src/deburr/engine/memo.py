@@ -11,8 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from deburr.batching import BatchPlanner
 from deburr.engine.attention import Pass
-from deburr.engine.fusions import same_code
 from deburr.engine.overrides import overridden
+from deburr.engine.recognition import same_code
 from deburr.engine.slots import index_on
 from deburr.engine.step import Feed
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deburr.engine.cpu.simd import aligned_bytes
+from deburr.engine.cpu.arrays import aligned_bytes
 
 
 class SlotCache:
@@ -42,7 +42,7 @@ class SlotCache:
 
     def _allocate(self, like: Tensor, *shape: int) -> Tensor:
         size = math.prod(shape) * like.itemsize
-        if not like.is_cpu or size > len(self._unused) or torch.is_grad_enabled():
+        if not like.is_cpu or size > len(self._unused):
             return like.new_empty(shape)
         part, self._unused = self._unused[:size], self._unused[size:]
         return part.view(like.dtype).view(shape)

@@ -11,7 +11,8 @@ import numpy as np
 from deburr.batching import is_out_of_memory
 from deburr.batching.oom import release_memory
 from deburr.engine.engine import Engine
-from deburr.engine.jobs import Greedy, Outputs
+from deburr.engine.jobs import Drawing
+from deburr.engine.logits import best_tokens
 from deburr.engine.step import Feed
 from deburr.prompts.chat import require_room
 
@@ -47,7 +48,7 @@ def measure_speed(engine: Engine, size: int, prompt_tokens: int, steps: int) -> 
     require_room("the prompt", prompt_tokens, steps, engine.context_length)
     engine.pack_weights()
     release_memory()
-    fixed, each = engine.memory_needed(Greedy([0] * prompt_tokens, steps, frozenset(), None, ()), engine.prefill_chunk)
+    fixed, each = engine.memory_needed(Drawing([0] * prompt_tokens, steps, frozenset()), engine.prefill_chunk)
     if fixed + size * each > engine.planner.headroom():
         return None
     try:
@@ -59,22 +60,20 @@ def measure_speed(engine: Engine, size: int, prompt_tokens: int, steps: int) -> 
 
 
 def _measure(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed:
-    backend, vocabulary = engine.backend, engine.model.get_input_embeddings().num_embeddings
+    runner, vocabulary = engine.runner, engine.model.get_input_embeddings().num_embeddings
     prompts = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (size, prompt_tokens)).tolist()
-    piece = backend.piece or engine.prefill_chunk
+    piece = runner.traits.piece or engine.prefill_chunk
     rows = max(engine.prefill_chunk // prompt_tokens, 1)
-    with peak_of(engine.planner.used_bytes) as peak, backend.session(size * (prompt_tokens + steps)):
-        lanes, latest = [backend.open(prompt_tokens, prompt_tokens + steps) for _ in prompts], []
+    with peak_of(engine.planner.used_bytes) as peak, runner.session(size * (prompt_tokens + steps)):
+        lanes, latest = [runner.open(prompt_tokens, prompt_tokens + steps) for _ in prompts], []
         started = time.perf_counter()
         for first in range(0, size, rows):
             for start in range(0, prompt_tokens, piece):
                 group = zip(lanes[first : first + rows], prompts[first : first + rows])
-                outputs = Outputs(
-                    backend.forward([Feed(lane, prompt[start : start + piece], 1) for lane, prompt in group])
-                )
-            latest += outputs.best
+                logits = runner.forward([Feed(lane, prompt[start : start + piece], 1) for lane, prompt in group])
+            latest += best_tokens(logits)
         read = time.perf_counter()
         for _ in range(steps):
-            latest = Outputs(backend.forward([Feed(lane, [token], 1) for lane, token in zip(lanes, latest)])).best
+            latest = best_tokens(runner.forward([Feed(lane, [token], 1) for lane, token in zip(lanes, latest)]))
         ended = time.perf_counter()
     return Speed(size * prompt_tokens / (read - started), size * steps / (ended - read), peak[0])

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from deburr.engine.step import Feed
+
 _CONTAINERS = (Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin)
 
 
-def regroup(rows: Sequence[tuple[Any, int]]) -> Any:
-    """A cache made of the given rows of other caches, in order."""
+def hand_out(cache: Any, feeds: Sequence[Feed]) -> None:
+    for row, feed in enumerate(feeds):
+        feed.lane.state = cache, row
+
+
+def gathered(feeds: Sequence[Feed]) -> Any:
+    """A cache made of the lanes' rows of other caches, in order."""
+    rows = [feed.lane.state for feed in feeds if feed.lane.state is not None]
     runs = [list(run) for _, run in groupby(rows, key=lambda row: id(row[0]))]
     caches, indices = [run[0][0] for run in runs], [[index for _, index in run] for run in runs]
     if len(caches) == 1 and indices[0] == list(range(len(next(_tensors(caches[0]), ())))):

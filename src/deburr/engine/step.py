@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(eq=False)
 class Lane:
-    """One sequence's place in a backend."""
+    """One sequence's place in a runner."""
 
     prompt_length: int
     tokens: list[int] = field(default_factory=list)  # those the model has read
@@ -26,4 +26,4 @@ class Feed:
 
 
 class Unsupported(Exception):
-    """The model does something that this backend cannot serve exactly."""
+    """The model does something that this runner cannot serve exactly."""

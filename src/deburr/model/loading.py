@@ -156,9 +156,9 @@ def _quantization(bits: str, dtype: torch.dtype) -> Any:
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    ids = model.generation_config.eos_token_id
-    ids = tokenizer.eos_token_id if ids is None else ids
-    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
+    """A checkpoint may name the turn's end in either place, and only the text's end in the other."""
+    named = model.generation_config.eos_token_id, tokenizer.eos_token_id
+    return frozenset(token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
 
 
 def context_length(config: Any) -> int | None:

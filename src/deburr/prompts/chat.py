@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 from deburr.errors import InputError
 
 Message = dict[str, str]
+_PROBE = "deburr-probe"
 
 
 def require_room(where: str, length: int, reply_tokens: int, context: int | None) -> None:
@@ -44,6 +45,17 @@ class Chat:
         while tokens[:2] == [bos, bos]:
             del tokens[0]
         return [bos, *tokens] if self._adds_bos and tokens[:1] != [bos] else tokens
+
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The special token with which the template closes an assistant's turn, if it does."""
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _PROBE}]
+        try:
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False) if self.tokenizer.chat_template else ""
+        except TemplateError:
+            return frozenset()
+        after, added = text.partition(_PROBE)[2].lstrip(), self.tokenizer.added_tokens_decoder
+        return frozenset(number for number, token in added.items() if token.special and after.startswith(token.content))
 
     def _apply_template(self, turns: Sequence[Message]) -> str:
         return self.tokenizer.apply_chat_template(list(turns), tokenize=False, add_generation_prompt=True)

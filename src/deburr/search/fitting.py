@@ -168,7 +168,7 @@ class Fitter:
     def _bytes_for(self, group: tuple[list[Span], list[int]]) -> int:
         sequences, scored = unzipped(self._passages(group))
         layers = len(self._space.directions.basis) - self._space.first_layer
-        return self._engine.gradient_bytes(sum(map(len, sequences)), sum(scored), layers)
+        return self._engine.gradient_bytes(list(map(len, sequences)), scored, layers)
 
     def _gradients(self, fit: Fit, group: tuple[list[Span], list[int]]) -> tuple[Tensor, ...]:
         spans, held = group

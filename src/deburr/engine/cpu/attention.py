@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from deburr.engine.cpu.arrays import CACHE_LINE, LANES
 from deburr.engine.cpu.simd import (
-    CACHE_LINE,
-    LANES,
     exp,
     fma,
     helper,

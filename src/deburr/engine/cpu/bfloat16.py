@@ -12,7 +12,8 @@ import numpy as np
 from llvmlite import binding
 from numba import config, prange
 
-from deburr.engine.cpu.simd import LANES, dot_pairs, helper, kernel, load, prefetch, splat, store, store4, transpose
+from deburr.engine.cpu.arrays import LANES
+from deburr.engine.cpu.simd import dot_pairs, helper, kernel, load, prefetch, splat, store, store4, transpose
 
 PANEL = 4 * LANES  # outputs computed together
 _TILE = 6  # rows computed together: with the panel, 24 of the 32 registers

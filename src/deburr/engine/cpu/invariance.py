@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from deburr.engine.cpu import products, simd
+from deburr.engine.cpu import arrays, products
 
 # torch computes these with one formula in whole vectors and another in the remainder.
 _TWO_FORMULAS = {functional.silu, functional.gelu, functional.softplus, functional.mish, torch.sigmoid, Tensor.sigmoid}
@@ -42,6 +42,6 @@ class RowInvariance(TorchFunctionMode):
             return products.linear(args[1].mT, args[0]).mT
         if func is torch.addmm and not kwargs and args[0].ndim == 1 and _suits_onednn(*args[1:]):
             return products.linear(args[1], args[2].t(), args[0])
-        if func in _TWO_FORMULAS and args and simd.serves(args[0]) and not kwargs.get("inplace"):
+        if func in _TWO_FORMULAS and args and arrays.serves(args[0]) and not kwargs.get("inplace"):
             return _in_whole_vectors(func, *args, **kwargs)
         return func(*args, **kwargs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deburr.engine.cpu import bfloat16, simd
+from deburr.engine.cpu import arrays, bfloat16
 
 _TYPICAL_ROWS = 128
 _PARTS = 3
@@ -34,14 +34,14 @@ class _Direct:
     """Our own kernel."""
 
     def __init__(self, weights: Sequence[Tensor], bias: Tensor | None) -> None:
-        arrays = [simd.array(weight.detach()).view(np.float32) for weight in weights]
-        self._weights = (*arrays, *[arrays[0]] * (_PARTS - len(arrays)))  # always three, to compile only once
-        self._bias = np.zeros(sum(map(len, arrays)), np.float32) if bias is None else bias.float().numpy()
-        self._width, self._count = weights[0].shape[1], len(arrays)
+        parts = [arrays.array(weight.detach()).view(np.float32) for weight in weights]
+        self._weights = (*parts, *[parts[0]] * (_PARTS - len(parts)))  # always three, to compile only once
+        self._bias = np.zeros(sum(map(len, parts)), np.float32) if bias is None else bias.float().numpy()
+        self._width, self._count = weights[0].shape[1], len(parts)
         self._packed: tuple[np.ndarray, ...] | None = None
 
     def pack(self) -> None:
-        block = simd.aligned_bytes(2 * len(self._bias) * self._width).view(np.float32)
+        block = arrays.aligned_bytes(2 * len(self._bias) * self._width).view(np.float32)
         panels = block.reshape(-1, self._width // 2, bfloat16.PANEL)
         parts = [part.reshape(-1, bfloat16.PANEL, part.shape[1]) for part in self._weights[: self._count]]
         torch.cat(
@@ -54,11 +54,11 @@ class _Direct:
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
-        whole_panels = len(weight) % bfloat16.PANEL == 0 and weight.shape[1] % (2 * simd.LANES) == 0
+        whole_panels = len(weight) % bfloat16.PANEL == 0 and weight.shape[1] % (2 * arrays.LANES) == 0
         return weight.dtype == torch.bfloat16 and whole_panels and weight.is_contiguous() and bfloat16.available()
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return simd.tensor(self.on_array(simd.array(inputs.contiguous())))
+        return arrays.tensor(self.on_array(arrays.array(inputs.contiguous())))
 
     def on_array(self, inputs: np.ndarray) -> np.ndarray:
         if inputs.dtype != np.uint16 or inputs.shape[-1] != self._width:  # the kernel checks nothing
@@ -94,7 +94,7 @@ class Product:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
     def on_array(self, inputs: np.ndarray) -> np.ndarray:
-        return self._direct.on_array(inputs) if self._direct else simd.array(self(simd.tensor(inputs)))
+        return self._direct.on_array(inputs) if self._direct else arrays.array(self(arrays.tensor(inputs)))
 
     def pack(self) -> None:
         if self._direct is not None:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from deburr.engine.cpu.simd import LANES, exp, fma, helper, kernel, lane, load, splat, store, sum_all
+from deburr.engine.cpu.arrays import LANES
+from deburr.engine.cpu.simd import exp, fma, helper, kernel, lane, load, splat, store, sum_all
 
 
 @helper
@@ -79,8 +80,8 @@ def rotate_and_cache(
 
 
 @kernel
-def subtract_projection(rows: Any, basis: Any, strength: float, scale: Any, bias: Any) -> None:
-    """In place: y = scale * (z - strength * basisᵀ basis z) + bias, where z = y - bias."""
+def subtract_projection(rows: Any, basis: Any, strengths: Any, scale: Any, bias: Any) -> None:
+    """In place: y = scale * (z - basisᵀ (strengths * basis z)) + bias, where z = y - bias."""
     rank, width = basis.shape
     workspace = np.empty((rows.size // width, rank), np.float32)
     for row in prange(len(workspace)):
@@ -89,7 +90,7 @@ def subtract_projection(rows: Any, basis: Any, strength: float, scale: Any, bias
             product = splat(0.0)
             for at in range(0, width, LANES):
                 product = fma(load(rows, start + at) - load(bias, at), load(basis, axis * width + at), product)
-            amounts[axis] = -strength * lane(sum_all(product), 0)
+            amounts[axis] = -strengths[axis] * lane(sum_all(product), 0)
         for at in range(0, width, LANES):
             result = load(rows, start + at) - load(bias, at)
             for axis in range(rank):

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
-CACHE_LINE = 64
+from deburr.engine.cpu.arrays import LANES
+from deburr.engine.noise import MIXING, STRIDE
+
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
@@ -30,33 +30,6 @@ def follow_torch_threads() -> None:
     wanted = torch.get_num_threads()
     numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(wanted)  # the two share a thread pool, and Numba's start-up resizes it
-
-
-def serves(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float32) and not tensor.requires_grad
-
-
-def array(tensor: torch.Tensor) -> np.ndarray:
-    """A contiguous tensor's memory as the kernels see it."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def tensor(values: np.ndarray) -> torch.Tensor:
-    """The reverse of `array`."""
-    shared = torch.from_numpy(values)
-    return shared.view(torch.bfloat16) if shared.dtype == torch.uint16 else shared
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
-    block = np.empty(count + CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % CACHE_LINE :][:count]
-
-
-def padded(tensor: torch.Tensor, value: float = 0.0) -> torch.Tensor:
-    """The tensor, contiguous, with its last dimension filled up to whole vectors."""
-    missing = -tensor.shape[-1] % LANES
-    return (torch.nn.functional.pad(tensor, (0, missing), value=value) if missing else tensor).contiguous()
 
 
 class _Vector(types.Type):
@@ -207,6 +180,33 @@ def where_less(typing: Any, left: Any, right: Any, if_less: Any, otherwise: Any)
         return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
 
     return vector(vector, vector, vector, vector), emit
+
+
+@intrinsic
+def any_less(typing: Any, left: Any, right: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = builder.bitcast(builder.fcmp_ordered("<", *args), ir.IntType(LANES))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
+
+    return types.boolean(vector, vector), emit
+
+
+@intrinsic
+def hashes(typing: Any, key: Any, first: Any) -> Any:
+    """`noise.hashes` of 16 tokens in a row."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        key, first = (
+            _shuffle(builder, one, one, [0] * LANES)
+            for one in (builder.insert_element(_words(0), value, ir.IntType(32)(0)) for value in args)
+        )
+        tokens = builder.add(first, ir.Constant(_WORDS, list(range(LANES))))
+        bits = builder.add(builder.mul(tokens, _words(STRIDE)), key)
+        for shift, factor in MIXING:
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, _words(shift))), _words(factor))
+        return builder.uitofp(bits, _FLOATS)
+
+    return vector(types.uint32, types.uint32), emit
 
 
 @intrinsic

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from deburr.engine.cpu.simd import LANES, exp, fma, helper, kernel, lane, load, max_all, maximum, splat, sum_all
-
-IMPOSSIBLE = -1e30
+from deburr.engine.cpu.arrays import IMPOSSIBLE, LANES
+from deburr.engine.cpu.simd import any_less, exp, fma, helper, kernel, lane, load, max_all, maximum, splat, sum_all
 
 
 @helper
@@ -34,7 +33,7 @@ def top_tokens(scores: Any, tokens: Any, logits: Any, normalise: bool) -> None:
         for at in range(0, width, LANES):
             block = _logit(logits, start + at)
             poison = fma(block, splat(0.0), poison)
-            if lane(max_all(block), 0) > scores[row, last]:
+            if any_less(splat(scores[row, last]), block):
                 for offset in range(LANES):
                     score, place = lane(block, offset), last
                     if score > scores[row, last]:

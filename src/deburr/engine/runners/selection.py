@@ -1,8 +1,8 @@
-"""Chooses the fastest backend that gives the model's own answers."""
+"""Chooses the fastest runner that gives the model's own answers."""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,12 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from deburr.batching import is_out_of_memory
 from deburr.engine import states
-from deburr.engine.backends import WHOLE, CachelessBackend, GeneralBackend, HybridBackend, TunedBackend
-from deburr.engine.cpu import products
+from deburr.engine.runners import WHOLE, Runner
+from deburr.engine.runners.cacheless import CachelessRunner
+from deburr.engine.runners.calls import ModelCall, on_onednn
+from deburr.engine.runners.general import GeneralRunner
+from deburr.engine.runners.hybrid import HybridRunner
+from deburr.engine.runners.packed import PackedRunner
 from deburr.engine.step import Feed, Unsupported
 from deburr.errors import InputError, NonFiniteError
 
@@ -28,85 +32,89 @@ _HALF_TOLERANCE = 0.1
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes that a sequence needs, measured while checking the backend."""
+    """Bytes that a sequence needs, measured while checking the runner."""
 
     per_token: int
     per_lane: int
     per_logits_row: int
 
 
-def choose_backend(model: Any) -> tuple[GeneralBackend, Footprint]:
+def choose_runner(model: Any) -> tuple[Runner, Footprint]:
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = torch.randint(
         vocabulary // 8, vocabulary // 2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
     )
-    expected, reason = None, ""
-    for backend in _candidates(model):
+    expected, refusals = None, []
+    for runner in candidates(model):
         if expected is None:
             with torch.no_grad():
-                expected = model(input_ids=tokens.to(backend.device), use_cache=False).logits.float().cpu()
+                expected = model(input_ids=tokens.to(runner.call.device), use_cache=False).logits.float().cpu()
             if expected.isnan().any() or expected.isposinf().any():
                 raise NonFiniteError(f"The model's outputs are not finite in {model.dtype}. Try dtype float32.")
         try:
-            footprint = _check(backend, tokens.tolist(), expected)
+            footprint = _check(runner, tokens.tolist(), expected)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             reason = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
-            log.debug("The %s path cannot serve this model", backend.name, exc_info=True)
+            refusals.append(f"the {runner.name} path failed on this model: {reason}")
+            log.debug("The %s path cannot serve this model", runner.name, exc_info=True)
             continue
-        log.info("Engine: %s path%s", backend.name, f" (a faster one was refused: {reason})" if reason else "")
-        return backend, footprint
-    raise InputError(f"deburr cannot run {type(model).__name__}: {reason}")
+        if refusals:
+            log.warning("The engine takes a slower way (its %s path), because %s", runner.name, refusals[0])
+        else:
+            log.info("Engine: %s path", runner.name)
+        return runner, footprint
+    raise InputError(f"deburr cannot run {type(model).__name__}: {refusals[-1]}")
 
 
-def _candidates(model: Any) -> Iterator[GeneralBackend]:
+def candidates(model: Any) -> Iterator[Runner]:
     kinds = set(get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))[0])
     resident = all(parameter.is_cpu for parameter in model.parameters())
-    fuse = resident and products.available(model.dtype) and not hasattr(model, "_hf_hook")
+    fuse = resident and on_onednn(model) and not hasattr(model, "_hf_hook")
     if kinds <= _ATTENTION:
-        yield from [TunedBackend(model, fuse=True)] if fuse else []
-        yield TunedBackend(model)
+        yield from [PackedRunner(ModelCall(model, fuse=True))] if fuse else []
+        yield PackedRunner(ModelCall(model))
     if kinds & _RECURRENT and kinds <= _ATTENTION | _RECURRENT:
-        yield HybridBackend(model, fuse)
-    yield GeneralBackend(model)
-    yield CachelessBackend(model)
+        yield HybridRunner(ModelCall(model, fuse))
+    yield GeneralRunner(ModelCall(model))
+    yield CachelessRunner(ModelCall(model))
 
 
-def _continues_in_pieces(backend: GeneralBackend, tokens: list[int]) -> bool:
+def _continues_in_pieces(runner: Runner, tokens: list[int]) -> bool:
     """Some recurrent layers use their state only when given a single token. Poisoning that state shows which."""
-    with backend.session(len(tokens)):
-        lane = backend.open(len(tokens))
-        backend.forward([Feed(lane, tokens[:4], 1)])
+    with runner.session(len(tokens)):
+        lane = runner.open(len(tokens))
+        runner.forward([Feed(lane, tokens[:4], 1)])
         layers = getattr(lane.state[0], "layers", ()) if lane.state else ()
         found = [s for layer in layers for s in getattr(layer, "recurrent_states", {}).values() if s is not None]
         for state in found:
             state.fill_(torch.nan)
-        return not found or bool(backend.forward([Feed(lane, tokens[4:], 1)]).isnan().any())
+        return not found or bool(runner.forward([Feed(lane, tokens[4:], 1)]).isnan().any())
 
 
-def _check(backend: GeneralBackend, sequences: list[list[int]], expected: Tensor) -> Footprint:
+def _check(runner: Runner, sequences: list[list[int]], expected: Tensor) -> Footprint:
     """Reads two sequences in uneven pieces, then token by token, and compares with one plain pass."""
-    if not backend.packs and not _continues_in_pieces(backend, sequences[0]):
-        backend.piece = WHOLE
-    in_pieces = backend.piece != WHOLE
+    if not runner.traits.packs and not _continues_in_pieces(runner, sequences[0]):
+        runner.traits = replace(runner.traits, piece=WHOLE)
+    in_pieces = runner.traits.piece != WHOLE
     cuts = [(0, 4, 11, 12, 13), (0, 6, 10, 11, 12)] if in_pieces else [(0, 11, 12, 13), (0, 10, 11, 12)]
     errors = []
-    with backend.session(2 * _PROBE_LENGTH):
-        lanes = [backend.open(_PROBE_LENGTH) for _ in sequences]
+    with runner.session(2 * _PROBE_LENGTH):
+        lanes = [runner.open(_PROBE_LENGTH) for _ in sequences]
         for step in range(len(cuts[0]) - 1):
             spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
             feeds = [Feed(lane, row[span], len(row[span])) for lane, row, span in zip(lanes, sequences, spans)]
-            logits = backend.forward(feeds)
+            logits = runner.forward(feeds)
             wanted = torch.cat([rows[span] for rows, span in zip(expected, spans)])
             errors.append(_relative_errors(logits.float().cpu(), wanted))
         own_cache = states.size_in_bytes(lanes[0].state[0]) if lanes[0].state else 0
-        per_token = backend.slots.bytes_per_token()
-    tolerance = _TOLERANCE.get(backend.model.dtype, _HALF_TOLERANCE)
+        per_token = runner.bytes_per_token()
+    tolerance = _TOLERANCE.get(runner.call.model.dtype, _HALF_TOLERANCE)
     agrees = torch.cat(errors[1:]).median() <= tolerance and torch.cat(errors[-2:]).median() <= tolerance
-    if backend.caches and not agrees:
+    if runner.traits.caches and not agrees:
         raise Unsupported("its outputs differ from the model's own")
-    if isinstance(backend, HybridBackend):
+    if runner.traits.shares_keys:
         return Footprint(per_token, 2 * own_cache, logits[0].nbytes)
     # The model's own cache is copied as it grows, and the probe cannot tell recurrent state from keys.
     return Footprint(3 * own_cache // _PROBE_LENGTH, own_cache, logits[0].nbytes)

@@ -1,12 +1,6 @@
-"""Faster CPU forwards for common building blocks.
+"""Faster CPU forwards for common building blocks."""
 
-A block is recognised by its code, not by its name: `transformers` copies these forwards verbatim between families,
-and a family that changes one line keeps its own.
-"""
-
-import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,24 +14,11 @@ from transformers.pytorch_utils import Conv1D
 
 from deburr.engine.attention import Options, current_pass
 from deburr.engine.cpu import rowwise
+from deburr.engine.cpu.arrays import LANES, array, tensor
 from deburr.engine.cpu.products import Product
-from deburr.engine.cpu.simd import LANES, array, tensor
+from deburr.engine.recognition import same_code
 
 Forward = Callable[..., Any]
-
-
-@cache
-def _code(function: Any) -> tuple[Any, ...]:
-    """A function's instructions, and those of the rotary helpers it calls."""
-    function = inspect.unwrap(function if inspect.isfunction(function) else function.forward)
-    code = function.__code__
-    helpers = [name for name in code.co_names if name in ("apply_rotary_pos_emb", "rotate_half")]
-    constants = [constant for constant in code.co_consts if constant != function.__doc__]
-    return code.co_code, code.co_names, constants, [_code(function.__globals__[name]) for name in helpers]
-
-
-def same_code(kind: Any, *references: Any) -> bool:
-    return _code(kind) in map(_code, references)
 
 
 def _is_rms_norm(module: Any) -> bool:
