@@ -7,22 +7,22 @@ import sys
 from pathlib import Path
 
 from benchmarks.common import row
-from deburr.evaluation import Evaluation, mean_kl
-from deburr.pipeline.exporting import OpenStudy
-from deburr.pipeline.workshop import Workshop
+from deburr.measure.evaluation import Evaluation, mean_kl
+from deburr.pipeline.saved import SavedStudy
 from deburr.results import select
+from deburr.study.stages import ORIGINAL
 
 
 def main() -> None:
-    opened = OpenStudy(Path(sys.argv[1]))
-    study, result, workshop = opened.study, opened.result, Workshop.load(opened.config, opened.source)
-    evaluation = Evaluation(workshop.engine, opened.config, study.prompts, "search", passages=study.passages)
+    study = SavedStudy.read(Path(sys.argv[1]))
+    result, model = study.result, study.model()
+    evaluation = Evaluation(model.engine, study.task, "search", passages=study.stages.require(ORIGINAL).passages)
     dropped = [trial for trial in result.trials if "KL" in (trial.reason or "")]
     better, winners = 0, []
     for trial in dropped:
-        subject = workshop.subject(study.space.edit(trial.params, workshop.matrices))
+        subject = model.subject(study.edit(trial, model))
         kl = mean_kl(evaluation.divergence.measure(subject))
-        better += kl < 0.97 * select(result.trials[: trial.number], result.goal_rate).kl
+        better += kl < 0.97 * select(result.trials[: trial.number], result.goals).kl
         if kl < result.selected.kl and evaluation.score(subject).rate <= result.goal_rate:
             winners.append(kl)
     loss = 1 - min(winners, default=result.selected.kl) / result.selected.kl

@@ -16,8 +16,8 @@ import torch
 from benchmarks.common import DEVICE, ROOT, WORKLOAD, Plain, lines, row, save_random_model, timed
 from deburr import Config, Engine
 from deburr.batching.oom import release_memory
+from deburr.measure.degeneracy import flaw
 from deburr.results import Result
-from deburr.scorers.degeneracy import flaw
 
 SHAPES = {
     "4b": {
@@ -73,6 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--temperature", default="0", help="of the study; the plain loop is greedy")
     parser.add_argument("--random", choices=SHAPES)
     parser.add_argument("--output", type=Path, help="keep the studies here")
     arguments, config = parser.parse_args(), Config.from_file(WORKLOAD)
@@ -112,6 +113,8 @@ def main() -> None:
                 seed,
                 "--study.trials",
                 arguments.trials,
+                "--decoding.temperature",
+                arguments.temperature,
                 *flags,
             ]
             seconds = timed(

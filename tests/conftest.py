@@ -5,11 +5,15 @@ os.environ.update(
     OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error"
 )
 
+import logging
+import shutil
+import signal
 from functools import cache
 
 import pytest
 
 import zoo
+from deburr.cli.main import main
 from studies import run_study, write_study
 
 
@@ -29,3 +33,25 @@ def finished(tiny, tmp_path_factory):
     """An undisturbed study's config file and result. Tests that change its output copy it first."""
     file = write_study(tmp_path_factory.mktemp("finished"), tiny("llama"))
     return file, run_study(file)
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    """The finished study, moved with its config and prompts."""
+    return shutil.copytree(finished[0].parent, tmp_path / "moved") / "study.toml"
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its exit code, output and errors."""
+
+    def run(*arguments):
+        handlers = [(number, signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM)]
+        with pytest.raises(SystemExit) as caught:
+            main(list(map(str, arguments)))
+        for pair in handlers:
+            signal.signal(*pair)
+        logging.getLogger("deburr").handlers, logging.getLogger("deburr").propagate = [], True
+        return caught.value.code, *capsys.readouterr()
+
+    return run

@@ -7,6 +7,9 @@ import sys
 import time
 
 import deburr
+from deburr.data.sets import arrange, sources_of
+from deburr.data.sources import read_source
+from deburr.pipeline.saved import SavedStudy
 from zoo import ROOT
 
 COMMAND = [sys.executable, "-m", "deburr"]
@@ -19,7 +22,7 @@ system_prompt = ""
 
 [target]
 prompts = "target.txt"
-markers = ["ing", "er"]  # a random model writes these in about half of its replies
+markers = ["re:ing", "re:er"]  # a random model writes these in about half of its replies
 
 [neutral]
 prompts = "neutral.txt"
@@ -71,6 +74,20 @@ def wait_for(log, text, process, count=1):
             return False
         time.sleep(0.005)
     return True
+
+
+def sets_of(config):
+    read = {name: read_source(source) for name, source in sources_of(config.prompt_sets).items()}
+    return arrange(config.prompt_sets, read, config.system_prompt, config.seed)
+
+
+def saved(file):
+    return SavedStudy.read(file.with_name("out"))
+
+
+def snapshot(folder):
+    """Every file's bytes, and every folder."""
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def weights(output):

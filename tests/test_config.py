@@ -5,7 +5,7 @@ import pytest
 
 from deburr import Config, InputError
 from deburr.config.reading import keys_of
-from deburr.prompts.sources import read_sets
+from studies import sets_of
 from zoo import ROOT
 
 
@@ -37,6 +37,8 @@ def test_a_windows_file_and_the_default_output(config_file, tmp_path, monkeypatc
     text = config_file.read_text()
     config_file.write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
     assert Config.from_file(config_file) == clean
+    config_file.write_text(text.replace("output =", "Output =").replace("[target]", "[Target]"))
+    assert Config.from_file(config_file) == clean
     config_file.write_text(text.replace('output = "out"', ""))
     monkeypatch.chdir(tmp_path.parent)
     assert Config.from_file(config_file).output == tmp_path.parent / "runs" / "study"
@@ -58,8 +60,17 @@ def test_a_windows_file_and_the_default_output(config_file, tmp_path, monkeypatc
         ("trials = 12", "trials = ", r"not valid TOML.*line \d+"),
         ("trials = 12", "trials = true", "study.trials: must be a number"),
         ("goal_rate = 0.3", "goal_rate = 5", "study.goal_rate"),
-        ('["ing", "er"]', '["re:("]', "target.markers.*regular expression"),
-        ('["ing", "er"]', "[]", "at least one marker"),
+        ('["re:ing", "re:er"]', '["re:("]', "target.markers.*regular expression"),
+        ('["re:ing", "re:er"]', "[]", "at least one marker"),
+        ('["re:ing", "re:er"]', r'["re:\bsorry\b"]', "target.markers.*backspace.*single quotes"),
+        ("[target]", "[decoding]\ntop_p = 0\n[target]", "decoding.top_p"),
+        (
+            "[target]",
+            '[[target]]\nprompts = "a"\nmarker = []\n[[target]]',
+            r"target\[1\].marker; did you mean target.markers",
+        ),
+        ("[target]", '[[target]]\nname = "target2"\nprompts = "a"\nmarkers = ["a"]\n[[target]]', "name. of its own"),
+        ("trials =", "TRIALS =", "unknown key study.TRIALS; did you mean study.trials"),
         ('prompts = "neutral.txt"', 'fit = "neutral.txt"', "neutral: needs either"),
         ("trials = 12", 'storage = "mysql://me:hunter2@host/db"', "study.storage: must start with postgresql"),
     ],
@@ -72,6 +83,22 @@ def test_mistakes_are_named(config_file, old, new, message):
     assert "hunter2" not in str(caught.value)
 
 
+def test_flags_and_variables_reach_a_lone_table_in_either_form_and_named_ones(config_file, monkeypatch):
+    lone = Config.from_file(config_file, {"target.markers": '["x"]', "target.remove": "behaviour"})
+    config_file.write_text(config_file.read_text().replace("[target]", "[[target]]"))
+    assert Config.from_file(config_file, {"target.markers": '["x"]', "target.remove": "behaviour"}) == lone
+    with monkeypatch.context() as patch:
+        patch.setenv("DEBURR_TARGET__MARKERS", '["x"]')
+        assert Config.from_file(config_file).target.markers == ("x",)
+    second = '[[target]]\nname = "in-lists"\nprompts = "a.txt"\nmarkers = ["1."]\ngoal_rate = 0.2\n'
+    config_file.write_text(config_file.read_text() + second)
+    config = Config.from_file(config_file, {"target.in_lists.prompts.slice": ":5", "target.target1.goal_rate": "0"})
+    assert config.goals == {"target1": 0, "in-lists": 0.2}
+    assert (config.target[1].prompts.path, config.target[1].prompts.slice) == (config_file.with_name("a.txt"), ":5")
+    with pytest.raises(InputError, match="several.*target.target1.markers"):
+        Config.from_file(config_file, {"target.markers": '["x"]'})
+
+
 def test_a_mistyped_variable(config_file, monkeypatch):
     monkeypatch.setenv("DEBURR_STUDY_TRIALS", "7")
     with pytest.raises(InputError, match="did you mean DEBURR_STUDY__TRIALS"):
@@ -80,7 +107,9 @@ def test_a_mistyped_variable(config_file, monkeypatch):
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.stem)
 def test_recipes_load_with_their_prompts(recipe):
-    assert min(map(len, read_sets(Config.from_file(recipe)).values())) >= 40
+    sets = sets_of(Config.from_file(recipe))
+    assert min(len(some) for splits in sets.splits.values() for some in vars(splits).values()) >= 40
+    assert sets.notes == []
 
 
 def test_the_reference_config_has_every_key_at_its_default():

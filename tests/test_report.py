@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from deburr.pipeline.reporting import write_report
+from deburr.pipeline.reporting import report as write_report
 from deburr.results import Result
+from deburr.study.output import write_result
 
 HOSTILE = "</td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 
@@ -20,7 +21,7 @@ def test_a_browser_shows_every_chart_and_runs_no_prompt(finished, tmp_path):
     result = Result.read(output)
     example = result.selected.holdout.examples[0]
     example.prompt = example.after = HOSTILE
-    result.write(output)
+    write_result(output, result)
     report = write_report(output)
     flags = "--headless --disable-gpu --disable-quic --no-first-run"
     flags += " --disable-background-networking --disable-component-update --disable-sync"

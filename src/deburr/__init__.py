@@ -1,4 +1,4 @@
-"""deburr takes one unwanted habit out of a language model, without training it."""
+"""deburr takes unwanted habits out of a language model, without training it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
     from deburr.errors import DeburrError, InputError
     from deburr.observer import Observer
-    from deburr.pipeline.running import run
+    from deburr.pipeline.run import run
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -18,7 +18,7 @@ _HOMES = {
     "InputError": "errors",
     "Observer": "observer",
     "Reply": "engine",
-    "run": "pipeline.running",
+    "run": "pipeline.run",
 }
 __all__ = ["Config", "DeburrError", "Engine", "InputError", "Observer", "Reply", "run"]
 

@@ -13,6 +13,12 @@ class InputError(DeburrError, ValueError):
     exit_code = 2
 
 
+class NothingToExport(DeburrError):
+    """The study ran, but no trial is complete and within the constraints."""
+
+    exit_code = 3
+
+
 class MemoryExhausted(DeburrError):
     """One item does not fit, even after shrinking everything and waiting."""
 

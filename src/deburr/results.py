@@ -1,17 +1,21 @@
 """result.json: everything that `status`, `export` and `report` need to know of a study's outcome."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
-from deburr.errors import InputError
-from deburr.files import write_atomically
+from deburr.decoding import GREEDY, Decoding
+from deburr.errors import InputError, NothingToExport
+from deburr.ownership import BLANK_SEAL, refusal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULT_FILE = "result.json"
+LONE_HABIT = "target"  # the name of a [target] that has none, as in format 1
+FINISHED, OUT_OF_TIME = "finished", "out of time"
+NONE_SELECTED = "No trial is selected: none is complete and within the constraints."
 Interval = tuple[float, float]
 
 
@@ -30,7 +34,23 @@ class Rates(BaseModel):
     rate_interval: Interval
 
 
-class Scores(Rates):
+class HabitRates(Rates):
+    """At the top level, the rates of the habit whose `rate` is highest."""
+
+    habits: dict[str, Rates]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, value: Any) -> Any:
+        return {"habits": {LONE_HABIT: value}} | value if isinstance(value, dict) else value
+
+
+def by_habit(habits: Mapping[str, Rates]) -> dict[str, Any]:
+    """The fields of a `HabitRates`."""
+    return dict(max(habits.values(), key=lambda rates: rates.rate)) | {"habits": dict(habits)}
+
+
+class Scores(HabitRates):
     kl: float
     kl_interval: Interval
     first_token_kl: float
@@ -39,7 +59,7 @@ class Scores(Rates):
     scores: dict[str, float] = {}
 
 
-class Longer(Rates):
+class Longer(HabitRates):
     max_new_tokens: int
     kl: float
     kl_tokens: int
@@ -55,19 +75,29 @@ class Example(BaseModel):
 
 class Holdout(Scores):
     baseline_rate: float
+    baseline_rates: dict[str, float] = {}
     longer: Longer
     examples: list[Example]
     warnings: list[str]
 
+    def without_replies(self) -> "Holdout":
+        return self.model_copy(update={"examples": []})
+
+    @model_validator(mode="after")
+    def _baseline_from_format_1(self) -> Self:
+        self.baseline_rates = self.baseline_rates or {LONE_HABIT: self.baseline_rate}
+        return self
+
 
 class Verification(BaseModel):
     rate: float
+    rates: dict[str, float] = {}
     marker_rate: float
     kl: float
     kl_from_live_edit: float
 
 
-class Baseline(Rates):
+class Baseline(HabitRates):
     keep: dict[str, float] = {}
 
 
@@ -76,6 +106,7 @@ class Trial(BaseModel):
     state: Literal["complete", "abandoned", "failed"]
     params: dict[str, float]
     rate: float | None = None  # these scores are set only for a complete trial
+    rates: dict[str, float] = {}  # by habit; `rate` is the highest
     kl: float | None = None
     first_token_kl: float | None = None
     marker_rate: float | None = None
@@ -84,6 +115,12 @@ class Trial(BaseModel):
     objectives: list[float] = []  # rate, KL and custom objectives, all to be minimised; estimates if abandoned
     constraints: dict[str, float] = {}  # positive where broken
     reason: str | None = None  # why it was abandoned, or failed
+    edit: str | None = None  # its file in study/; a trial of format 1 has only its parameters
+
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Self:
+        self.rates = self.rates or ({} if self.rate is None else {LONE_HABIT: self.rate})
+        return self
 
     @property
     def broken(self) -> list[str]:
@@ -108,19 +145,28 @@ class BatchEvent(BaseModel):
 
 
 class Result(BaseModel):
+    seal: str = BLANK_SEAL
     format_version: int = FORMAT_VERSION
     model: str
     phase: str
     planned_trials: int
     goal_rate: float
+    goals: dict[str, float] = {}  # by habit
+    decoding: Decoding = GREEDY
     baseline: Baseline | None = None
     trials: list[Trial] = []
     failed: list[Trial] = []
     front: list[int] = []
     selected: Selected | None = None
+    export: str | None = None  # the folder, in this output, that holds the selected trial
     notes: list[str] = []
     trial_seconds: dict[int, float] = {}
     batches: list[BatchEvent] = []
+
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Self:
+        self.goals = self.goals or {LONE_HABIT: self.goal_rate}
+        return self
 
     @classmethod
     def read(cls, output: Path) -> "Result":
@@ -131,29 +177,35 @@ class Result(BaseModel):
             return cls.model_validate(content)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{output} holds no study: it has no {RESULT_FILE}") from None
-        except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, AttributeError):
+        except (json.JSONDecodeError, UnicodeDecodeError):
             raise DamagedResult(f"{path} is damaged. Run the study's command again to rewrite it.") from None
+        except (ValidationError, AttributeError, IsADirectoryError):
+            raise refusal(path) from None
 
-    def write(self, output: Path) -> None:
-        write_atomically(output / RESULT_FILE, self.model_dump_json(indent=1).encode())
+    @property
+    def ended(self) -> bool:
+        return self.phase in (FINISHED, OUT_OF_TIME)
 
-    def verdict(self) -> str:
-        best, goal = self.selected, f"the goal of {100 * self.goal_rate:g}%"
+    def selection(self) -> str:
+        """Which trial is selected, and whether it meets the goal."""
+        best = self.selected
         if best is None:
-            return (
-                "No trial is selected: none is complete and within the constraints."
-                if self.trials or self.failed
-                else "No trial has finished yet."
-            )
-        scores = f"a rate of {best.rate:.0%} at KL {best.kl:.4f}"
+            return NONE_SELECTED if self.trials or self.failed else "No trial has finished yet."
+        if len(self.goals) == 1:
+            goal, rates = f"the goal of {100 * max(self.goals.values()):g}%", f"a rate of {best.rate:.0%}"
+        else:
+            each = [f"{name} {best.rates[name]:.0%} (goal {100 * goal:g}%)" for name, goal in self.goals.items()]
+            goal, rates = "every goal", ", ".join(each)
         if best.goal_met:
-            return f"Selected trial {best.number}: {scores}, which meets {goal}."
-        return f"No trial meets {goal}. Selected the closest, trial {best.number}: {scores}."
+            return f"Selected trial {best.number}: {rates} at KL {best.kl:.4f}, which meets {goal}."
+        return f"No trial meets {goal}. Selected the closest, trial {best.number}: {rates} at KL {best.kl:.4f}."
 
     def trial(self, number: int | None) -> Trial:
         """The trial of that number, or the selected one."""
         found = self.selected if number is None or (self.selected and self.selected.number == number) else None
         found_trial = found or next((trial for trial in self.trials if trial.number == number), None)
+        if found_trial is None and number is None and self.ended:
+            raise NothingToExport(NONE_SELECTED)
         if found_trial is None:
             raise InputError(
                 "the study has no selected trial yet" if number is None else f"the study has no finished trial {number}"
@@ -165,20 +217,25 @@ class DamagedResult(InputError):
     """result.json cannot be read. The trials themselves are in the study's storage."""
 
 
+def shortfall(rates: Mapping[str, float], goals: Mapping[str, float]) -> float:
+    """By how much the habit that is furthest over its goal misses it."""
+    return max(0.0, *(rates[name] - goal for name, goal in goals.items()))
+
+
 def pareto_front(trials: Sequence[Trial]) -> list[int]:
-    front: list[Trial] = []
-    # In this order no trial can dominate an earlier one.
-    for trial in sorted((trial for trial in trials if trial.eligible), key=lambda trial: trial.objectives):
-        if not any(all(a <= b for a, b in zip(other.objectives, trial.objectives)) for other in front):
-            front.append(trial)
-    return sorted(trial.number for trial in front)
+    front: dict[int, list[float]] = {}
+    points = [([*dict(sorted(t.rates.items())).values(), *t.objectives[1:]], t.number) for t in trials if t.eligible]
+    for point, number in sorted(points):  # in this order no trial can dominate an earlier one
+        if not any(all(a <= b for a, b in zip(other, point)) for other in front.values()):
+            front[number] = point
+    return sorted(front)
 
 
-def select(trials: Sequence[Trial], goal_rate: float) -> Trial | None:
-    """The least KL at or under the goal; failing that, the closest to it."""
+def select(trials: Sequence[Trial], goals: Mapping[str, float]) -> Trial | None:
+    """The least KL with every habit at or under its goal; failing that, the closest to that."""
 
     def rank(trial: Trial) -> tuple[float, ...]:
-        rate, kl, *others = trial.objectives
-        return max(rate, goal_rate), kl, rate, *others
+        _, kl, *others = trial.objectives
+        return shortfall(trial.rates, goals), kl, sum(trial.rates.values()), *others
 
     return min((trial for trial in trials if trial.eligible), key=rank, default=None)

@@ -2,8 +2,8 @@ import io
 import json
 import os
 import pty
+import re
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -11,24 +11,8 @@ import pytest
 
 import zoo
 from deburr import Config, Engine
-from deburr.cli.main import main
 from deburr.cli.terminal import inert
 from studies import COMMAND, cli, lines_of
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs the command line in this process, and returns its exit code, output and errors."""
-
-    def run(*arguments):
-        handlers = [(number, signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM)]
-        with pytest.raises(SystemExit) as caught:
-            main(list(map(str, arguments)))
-        for pair in handlers:
-            signal.signal(*pair)
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_config_errors_and_status_load_no_torch(finished, config_file):
@@ -114,13 +98,21 @@ def test_evaluate_agrees_with_the_study(command, finished, tiny):
     assert (same["kl"], same["rate"]) == (0, same["baseline_rate"])
 
 
-def test_chat_answers_as_the_export_and_as_the_original(command, finished, tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "how"),
+    [
+        ([], {"temperature": 0.7, "top_p": 0.95, "top_k": 50}),
+        (["--temperature", 0], {}),
+        (["--top-k", 3, "--seed", 5], {"temperature": 0.7, "top_p": 0.95, "top_k": 3, "seed": 5}),
+    ],
+)
+def test_chat_answers_as_the_export_and_as_the_original(command, finished, tiny, monkeypatch, flags, how):
     output = finished[0].with_name("out")
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello there\n/original\n"))
     edited, original = (
-        Engine.load(model).generate(["Hello there"], 9)[0].text for model in (output / "model", tiny("llama"))
+        Engine.load(model).generate(["Hello there"], 9, **how)[0].text for model in (output / "model", tiny("llama"))
     )
-    assert command("chat", output, "--max-new-tokens", 9)[1] == inert(f"{edited}\noriginal: {original}\n")
+    assert command("chat", output, "--max-new-tokens", 9, *flags)[1] == inert(f"{edited}\noriginal: {original}\n")
 
 
 def test_generate_prints_json_lines_in_order(command, tiny, tmp_path, monkeypatch):
@@ -133,6 +125,22 @@ def test_generate_prints_json_lines_in_order(command, tiny, tmp_path, monkeypatc
     rows, expected = list(map(json.loads, out.splitlines())), Engine.load(tiny("llama")).generate(prompts, 5, beams=2)
     assert [(row["prompt"], row["text"]) for row in rows] == [(p, reply.text) for p, reply in zip(prompts, expected)]
     assert out.isascii() and "\x1b" not in out
+
+
+def test_generate_samples_conversations_the_same_across_windows(command, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("deburr.cli.generation._WINDOW", 2)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    (tmp_path / "p.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 5)
+    flags = "--temperature", 0.9, "--top-p", 0.9, "--top-k", 30, "--seed", 4, "--max-new-tokens", 6
+    rows = list(map(json.loads, command("generate", tiny("llama"), tmp_path / "p.jsonl", *flags)[1].splitlines()))
+    expected = Engine.load(tiny("llama")).generate([chat] * 5, 6, temperature=0.9, top_p=0.9, top_k=30, seed=4)
+    assert [row["tokens"] for row in rows] == [reply.tokens for reply in expected]
+    assert len({row["text"] for row in rows}) == 5
+
+
+def test_check_shows_each_markers_count_and_a_match(command, config_file):
+    out = command("check", config_file, "--target.markers", '["re:er", "xyzzy"]')[1]
+    assert re.search(r"re:er +[1-9]\d* +.*\[er\]", out) and re.search(r"xyzzy +0 +never matched", out)
 
 
 def test_bench_reports_a_size_that_does_not_fit_as_a_row(command, tiny):

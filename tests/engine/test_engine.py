@@ -8,7 +8,8 @@ import torch
 import zoo
 from deburr import Engine, InputError
 from deburr.batching import BatchPlanner
-from deburr.edit import Projection, Subject, orthonormal
+from deburr.edit.live import Subject
+from deburr.edit.projection import Edit, Projection, orthonormal
 from deburr.engine.logits import divergences, top_tokens
 from deburr.errors import NonFiniteError
 from deburr.model.writers import find_writers
@@ -107,7 +108,7 @@ def test_optional_caches_change_no_bit(tiny):
     engine.model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: calls.append(1))
 
     def read(strength, repeated):
-        subject = Subject(engine, {w.name: Projection(basis, strength) for w in writers if w.layer >= 2}, writers)
+        subject = Subject(engine, Edit({w.name: Projection(basis, strength) for w in writers if w.layer >= 2}), writers)
         return torch.cat(subject.read(PROMPTS, [2] * 20, lambda _, rows: rows, repeated=repeated, prefill_chunk=40))
 
     read(0.3, repeated=True)

@@ -8,15 +8,15 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from deburr import DeburrError, InputError
-from deburr.edit import Projection, orthonormal
+from deburr.edit.projection import Projection, orthonormal
+from deburr.export.folder import Destination
 from deburr.model.writers import find_writers
-from deburr.pipeline import exporting
-from deburr.pipeline.exporting import OpenStudy, rebuild
-from deburr.pipeline.workshop import Workshop
-from studies import run_study, weights, write_study
+from deburr.pipeline.exporting import export, rebuild
+from deburr.pipeline.saved import SavedStudy
+from studies import lines_of, run_study, weights, write_study
 
 PROMPT = list(range(20, 34))
-QUICK = {"study__trials": 1, "target__markers": ["e"], "search__first_layer": 0}
+QUICK = {"study__trials": 1, "target__markers": ["re:e"], "search__first_layer": 0, "decoding__temperature": 0}
 
 
 def tensors(folder):
@@ -29,13 +29,12 @@ def logprobs(model):
 
 
 def assert_three_forms_agree(model, folder):
-    opened = OpenStudy(folder / "out")
-    workshop = Workshop.load(opened.config, opened.source)
-    subject = workshop.subject(opened.study.space.edit(opened.result.selected.params, workshop.matrices))
+    study = SavedStudy.read(folder / "out")
+    subject = study.model().subject(study.edit(study.result.selected))
     (live,) = subject.read([PROMPT], [1], lambda _, logits: logits[0].log_softmax(-1))
     assert (live - logprobs(zoo.load(model))).abs().max() > 0.01
     torch.testing.assert_close(logprobs(zoo.load(folder / "out" / "model")), live, atol=5e-4, rtol=0)
-    opened.export(folder / "lora", format="lora")
+    export(folder / "out", folder / "lora", format="lora")
     torch.testing.assert_close(
         logprobs(PeftModel.from_pretrained(zoo.load(model), folder / "lora")), live, atol=5e-4, rtol=0
     )
@@ -43,13 +42,13 @@ def assert_three_forms_agree(model, folder):
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr("deburr.pipeline.running.write_report", lambda output: None)  # it has tests of its own
+    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)  # it has tests of its own
 
 
 @pytest.mark.parametrize("family", zoo.ZOO)
 def test_live_merged_and_adapter_agree(tiny, tmp_path, family):
     result = run_study(write_study(tmp_path, tiny(family)), **QUICK, max_new_tokens=3, search__fit_steps=1)
-    assert result.notes == []
+    assert "scale" in result.selected.params  # it was fitted
     assert_three_forms_agree(tiny(family), tmp_path)
     before, after = tensors(tiny(family)), tensors(tmp_path / "out" / "model")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
@@ -78,6 +77,24 @@ def test_every_kind_of_edit_agrees(tiny, tmp_path, family, options):
             tensors(folder)["transformer.h.2.mlp.c_proj.weight"] for folder in (tiny(family), tmp_path / "out/model")
         )
         torch.testing.assert_close(new.norm(dim=0), old.norm(dim=0))
+
+
+def test_two_habits_share_one_edit_in_every_form(tiny, tmp_path):
+    (tmp_path / "more.txt").write_text("\n".join(lines_of("advice.txt", 40)))
+    targets = [
+        {"name": "one", "prompts": str(tmp_path / "target.txt"), "markers": ["re:e"], "goal_rate": 0},
+        {"name": "two", "prompts": str(tmp_path / "more.txt"), "markers": ["re:ing", "re:er"], "goal_rate": 1},
+    ]
+    result = run_study(write_study(tmp_path, tiny("llama")), target=targets, study__trials=7, search__first_layer=0)
+    assert_three_forms_agree(tiny("llama"), tmp_path)
+    best, complete = result.selected, [trial for trial in result.trials if trial.state == "complete"]
+    assert best.rates.keys() == best.holdout.habits.keys() == best.verification.rates.keys() == {"one", "two"}
+    assert best.number == min(complete, key=lambda trial: (trial.rates["one"], trial.kl)).number
+    assert best.goal_met == (best.rates["one"] == 0)
+    strengths = [
+        one["strength"] for one in json.loads((tmp_path / "out/model/deburr.json").read_text())["projections"].values()
+    ]
+    assert any(isinstance(each, list) and len(each) == 2 for each in strengths)
 
 
 def test_behind_a_norm_the_direction_leaves_the_stream(tiny):
@@ -120,8 +137,8 @@ def test_a_sharded_checkpoint_loses_nothing(tmp_path):
     (model / "pytorch_model.bin").write_bytes(b"unedited weights")
     (model / "README.md").write_text("---\nlicense: mit\n---\nThe base card.")
     run_study(write_study(tmp_path, model), study__trials=1)
-    export = tmp_path / "out" / "model"
-    before, after = tensors(model), tensors(export)
+    exported = tmp_path / "out" / "model"
+    before, after = tensors(model), tensors(exported)
     assert {name: (t.dtype, t.shape) for name, t in before.items()} == {
         name: (t.dtype, t.shape) for name, t in after.items()
     }
@@ -130,25 +147,25 @@ def test_a_sharded_checkpoint_loses_nothing(tmp_path):
         f"model.layers.{n}.{part}.weight" for n in (1, 2, 3) for part in ("mlp.down_proj", "self_attn.o_proj")
     }
     for name in ("tokenizer.model", "tokenizer.json", "config.json", "model.safetensors.index.json"):
-        assert (export / name).read_bytes() == (model / name).read_bytes()
-    assert not (export / "pytorch_model.bin").exists()
-    card = (export / "README.md").read_text()
-    assert all(text in card for text in ("license: mit", "safety refusals", "deburr rebuild", '"ing"'))
-    assert str(tmp_path) not in card + (export / "deburr.json").read_text()
-    rebuild(export / "deburr.json", tmp_path / "again", str(model))
+        assert (exported / name).read_bytes() == (model / name).read_bytes()
+    assert not (exported / "pytorch_model.bin").exists()
+    card = (exported / "README.md").read_text()
+    assert all(text in card for text in ("license: mit", "safety refusals", "deburr rebuild", '"re:ing"'))
+    assert str(tmp_path) not in card + (exported / "deburr.json").read_text()
+    rebuild(exported / "deburr.json", tmp_path / "again", str(model))
     assert all(torch.equal(tensor, after[name]) for name, tensor in tensors(tmp_path / "again").items())
 
 
-def test_only_our_own_folder_is_replaced_and_added_files_stay(finished, tmp_path):
-    study = OpenStudy(finished[0].with_name("out"))
+def test_only_our_own_folder_is_replaced_and_added_files_stay(finished, tiny, tmp_path):
+    output = finished[0].with_name("out")
     (tmp_path / "thesis.txt").write_text("mine")
     with pytest.raises(InputError, match="deburr did not write it"):
-        study.export(tmp_path)
+        export(output, tmp_path)
     with pytest.raises(InputError, match="base model's folder"):
-        study.export(study.source.folder)
-    study.export(tmp_path / "model", trial=3, format="lora")
+        export(output, tiny("llama"))
+    export(output, tmp_path / "model", trial=3, format="lora")
     (tmp_path / "model" / "notes.txt").write_text("mine")
-    study.export(tmp_path / "model")
+    export(output, tmp_path / "model")
     assert weights(tmp_path) == weights(finished[0].with_name("out"))
     assert (tmp_path / "model" / "notes.txt").exists()
     assert not (tmp_path / "model" / "adapter_config.json").exists()
@@ -157,23 +174,23 @@ def test_only_our_own_folder_is_replaced_and_added_files_stay(finished, tmp_path
 def test_a_wrong_export_is_caught_and_not_kept(finished, tmp_path, monkeypatch):
     monkeypatch.setattr(Projection, "fold", lambda self, weight, axis: weight * 1.02)
     with pytest.raises(DeburrError, match="disagrees"):
-        OpenStudy(finished[0].with_name("out")).export(tmp_path / "model", verify=True)
+        export(finished[0].with_name("out"), tmp_path / "model", verify=True)
     assert not (tmp_path / "model").exists()
 
 
 def test_a_full_disk_leaves_the_earlier_export(finished, tmp_path, monkeypatch):
-    study = OpenStudy(finished[0].with_name("out"))
-    study.export(tmp_path / "model")
+    output = finished[0].with_name("out")
+    export(output, tmp_path / "model")
     earlier = weights(tmp_path)
-    monkeypatch.setattr(exporting, "describe", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(Destination, "describe", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
     with pytest.raises(OSError, match="No space"):
-        study.export(tmp_path / "model", trial=3)
+        export(output, tmp_path / "model", trial=3)
     assert weights(tmp_path) == earlier
 
 
 def test_other_base_weights_are_refused(finished, tiny):
     with pytest.raises(InputError, match="other weights"):
-        OpenStudy(finished[0].with_name("out"), str(tiny("qwen3")))
+        SavedStudy.read(finished[0].with_name("out")).model(str(tiny("qwen3")))
 
 
 @pytest.mark.parametrize(

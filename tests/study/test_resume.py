@@ -9,15 +9,10 @@ import pytest
 
 import zoo
 from deburr import DeburrError, InputError
-from deburr.pipeline.exporting import OpenStudy
-from deburr.results import Result
-from studies import run_study, start, wait_for, weights
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    """The finished study, moved with its config and prompts."""
-    return shutil.copytree(finished[0].parent, tmp_path / "moved") / "study.toml"
+from deburr.decoding import Decoding
+from deburr.edit.space import Space
+from deburr.pipeline.exporting import export
+from studies import run_study, start, wait_for, weights, write_study
 
 
 def test_a_process_killed_at_random_moments_ends_with_the_same_study(finished, config_file, tmp_path):
@@ -79,10 +74,12 @@ def test_the_goal_and_the_time_limit_may_change(copy):
     ("change", "named"),
     [
         ({"seed": 1}, r"seed \(was 0, is 1\)"),
-        ({"target__markers": ["ing"]}, "target.markers"),
+        ({"target__markers": ["re:ing"]}, "target.markers"),
         ({"search__rank": 2}, "search.rank"),
         ({"dtype": "bfloat16"}, "dtype"),
-        ({"neutral__prompts__suffix": "!"}, "the prompts of neutral.fit"),
+        ({"neutral__prompts__suffix": "!"}, "the prompts of neutral.prompts"),
+        ({"neutral__prompts__system_prompt": "Hm."}, "neutral.prompts.system_prompt"),
+        ({"decoding__temperature": 0}, r"decoding.temperature \(was 0.7, is 0.0\)"),
     ],
 )
 def test_a_changed_setting_is_refused(copy, change, named):
@@ -117,12 +114,12 @@ def test_changed_prompts_weights_and_template_are_refused(copy, tiny, tmp_path):
         ("study/definition.json", None, "definition.json is missing"),
         (
             "study/definition.json",
-            lambda content: content.replace(b'"format_version": 1', b'"format_version": 2'),
+            lambda content: content.replace(b'"format_version": 2', b'"format_version": 3'),
             "Upgrade deburr",
         ),
         (
             "result.json",
-            lambda content: content.replace(b'"format_version": 1', b'"format_version": 2'),
+            lambda content: content.replace(b'"format_version": 2', b'"format_version": 3'),
             "Upgrade deburr",
         ),
         ("study.db", None, "lists 12 trials"),
@@ -141,20 +138,46 @@ def test_damage_is_named_and_harms_nothing(copy, name, harm, message):
 def test_a_damaged_result_is_rewritten(copy, finished):
     (copy.with_name("out") / "result.json").write_text("{")
     assert run_study(copy).selected == finished[1].selected
+    assert (copy.with_name("out") / "result.kept-1.json").read_text() == "{"
+
+
+def test_a_prompt_file_is_checked_even_when_another_is_gone(copy, caplog):
+    copy.with_name("neutral.txt").unlink()
+    assert run_study(copy).selected
+    assert "neutral.txt is gone" in caplog.text
+    copy.with_name("target.txt").write_text("One.\nTwo.\nThree.")
+    with pytest.raises(InputError, match="the prompts of target"):
+        run_study(copy)
+
+
+def test_a_key_that_is_left_unset_takes_the_stored_value(config_file):
+    first = run_study(config_file, study__trials=1, seed=3, decoding__temperature=0, search__rank=2)
+    config_file.write_text(config_file.read_text().replace("max_new_tokens = 8", "").replace('system_prompt = ""', ""))
+    again = run_study(config_file, study__trials=2)
+    assert (again.trials[0], again.decoding) == (first.trials[0], Decoding(seed=3))
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "expected"),
+    [
+        ({}, {}, Decoding(0.7, 0.95, 50)),
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.9}, {}, Decoding(0.6, 0.9, 50)),
+        ({"do_sample": True, "top_k": 20}, {"decoding__temperature": 0.5}, Decoding(0.5, 1.0, 20)),
+        ({"do_sample": True, "top_k": 20}, {"decoding__temperature": 0}, Decoding()),
+    ],
+)
+def test_a_new_study_draws_as_the_checkpoint_would(tiny, tmp_path, own, given, expected):
+    model = shutil.copytree(tiny("llama"), tmp_path / "base")
+    (model / "generation_config.json").write_text(json.dumps(own | {"eos_token_id": 2}))
+    assert run_study(write_study(tmp_path, model), study__trials=1, **given).decoding == expected
+
+
+def test_a_trials_edit_does_not_follow_the_search_space(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(Space, "edit", lambda *_: 1 / 0)
+    export(finished[0].with_name("out"), tmp_path / "model")
+    assert weights(tmp_path) == weights(finished[0].with_name("out"))
 
 
 def test_optuna_opens_the_study(finished):
     study = optuna.load_study(study_name="deburr", storage=f"sqlite:///{finished[0].with_name('out')}/study.db")
     assert [trial.number for trial in study.best_trials] == finished[1].front
-
-
-def test_a_study_of_format_version_1_opens_extends_and_exports(tmp_path):
-    folder = shutil.copytree(zoo.ROOT / "tests" / "fixtures" / "format-1", tmp_path / "study")
-    stored = Result.read(folder / "out")
-    assert (stored.format_version, len(stored.trials)) == (1, 6)
-    OpenStudy(folder / "out", str(folder / "base")).export(tmp_path / "model", verify=True)
-    expected = json.loads((folder / "expected.json").read_text())
-    assert zoo.generate_alone(zoo.load(tmp_path / "model"), expected["prompt"], 8) == expected["reply"]
-    extended = run_study(folder / "study.toml", study__trials=12)
-    assert (extended.trials[:6], len(extended.trials)) == (stored.trials, 12)
-    assert extended.selected.verification is not None

@@ -7,24 +7,21 @@ import torch
 import deburr
 import zoo
 from deburr import Config, InputError
-from deburr.engine import Engine
+from deburr.edit.space import Space
 from deburr.engine.runners.packed import PackedRunner
-from deburr.evaluation import Evaluation
-from deburr.pipeline.exporting import OpenStudy
-from deburr.pipeline.workshop import Workshop
-from deburr.search.space import Space
-from studies import lines_of, run_study, weights, write_study
+from deburr.measure.evaluation import Evaluation
+from studies import lines_of, run_study, saved, weights, write_study
 
 
 def test_complete_trials_score_as_a_full_evaluation_and_only_they_reach_the_front(finished):
     file, result = finished
-    opened = OpenStudy(file.with_name("out"))
-    workshop = Workshop.load(opened.config, opened.source)
-    evaluation = Evaluation(workshop.engine, opened.config, opened.study.prompts, "search")
+    study = saved(file)
+    model = study.model()
+    evaluation = Evaluation(model.engine, study.task, "search")
     complete = [trial for trial in result.trials if trial.state == "complete"]
     assert 0 < len(complete) < len(result.trials) == 12
     for trial in complete:
-        scores = evaluation.score(workshop.subject(opened.study.space.edit(trial.params, workshop.matrices)))
+        scores = evaluation.score(model.subject(study.edit(trial)))
         assert (scores.rate, scores.kl, scores.first_token_kl) == (trial.rate, trial.kl, trial.first_token_kl)
     beaten = {a.number for a in complete for b in complete if b.rate <= a.rate and b.kl < a.kl}
     assert result.front == [trial.number for trial in complete if trial.number not in beaten]
@@ -32,10 +29,10 @@ def test_complete_trials_score_as_a_full_evaluation_and_only_they_reach_the_fron
     assert json.loads((file.with_name("out") / "result.json").read_text())["selected"]["holdout"]["rate"] is not None
 
 
-def test_the_holdout_rate_is_what_transformers_gives_on_the_export(finished):
-    file, result = finished
-    model, prompts = zoo.load(file.with_name("out") / "model"), OpenStudy(file.with_name("out")).study.prompts
-    texts = [zoo.tokenizer().decode(zoo.generate_alone(model, p, 8)).lower() for p in prompts.tokens["target.holdout"]]
+def test_the_holdout_rate_is_what_transformers_gives_on_the_export(config_file):
+    result = run_study(config_file, decoding__temperature=0, study__trials=2)
+    model, prompts = zoo.load(config_file.with_name("out") / "model"), saved(config_file).task.targets[0].prompts
+    texts = [zoo.tokenizer().decode(zoo.generate_alone(model, p.tokens, 8)).lower() for p in prompts.holdout]
     assert sum("ing" in text or "er" in text for text in texts) / len(texts) == result.selected.holdout.marker_rate
 
 
@@ -66,16 +63,16 @@ def test_the_holdout_influences_nothing(config_file, tmp_path):
             "search": {"path": tmp_path / "target.txt", "slice": "30:"},
         }
         config = Config.from_file(config_file, {"study.trials": 6}, output=tmp_path / output)
-        target = type(config.target)(**sources, holdout=tmp_path / "holdout.txt", markers=["ing"])
+        target = type(config.target)(**sources, holdout=tmp_path / "holdout.txt", markers=["re:ing"])
         return deburr.run(config.model_copy(update={"target": target})).trials
 
     assert trials(lines_of("prose.txt", 4), "a") == trials(lines_of("advice.txt", 6), "b")
 
 
 def test_a_goal_out_of_reach_is_said_plainly(config_file):
-    result = run_study(config_file, target__markers=["e", "a", "o"], study__goal_rate=0, study__trials=2)
+    result = run_study(config_file, target__markers=["re:[eao]"], study__goal_rate=0, study__trials=2)
     assert not result.selected.goal_met
-    assert result.verdict().startswith("No trial meets the goal")
+    assert result.selection().startswith("No trial meets the goal")
 
 
 def test_prompts_that_do_not_show_the_behaviour_stop_the_run_and_start_no_study(config_file):
@@ -86,12 +83,17 @@ def test_prompts_that_do_not_show_the_behaviour_stop_the_run_and_start_no_study(
 
 def test_a_trial_that_breaks_a_keep_table_is_never_selected(config_file):
     keep = [
-        {"name": "habit", "prompts": str(config_file.with_name("target.txt")), "markers": ["ing", "er"], "min_rate": 1}
+        {
+            "name": "habit",
+            "prompts": str(config_file.with_name("target.txt")),
+            "markers": ["re:ing", "re:er"],
+            "min_rate": 1,
+        }
     ]
     result = run_study(config_file, keep=keep, study__trials=6)
     assert all(trial.broken == ["habit"] for trial in result.trials)
     assert (result.selected, result.front) == (None, [])
-    assert "under its min_rate" in result.notes[0]
+    assert "under its min_rate" in result.notes[-1]
     assert not (config_file.with_name("out") / "model").exists()
 
 
@@ -141,14 +143,3 @@ def test_a_trial_with_non_finite_scores_fails_and_the_study_goes_on(config_file,
     )
     result = run_study(config_file, study__trials=4)
     assert ([trial.number for trial in result.trials], [trial.number for trial in result.failed]) == ([0, 2, 3], [1])
-
-
-@pytest.mark.parametrize("error", [NotImplementedError("no derivative"), MemoryError()])
-def test_without_gradients_the_search_goes_on_and_says_so(config_file, monkeypatch, error):
-    def refuse(*_):
-        raise error
-
-    monkeypatch.setattr(Engine, "differentiable_logits", refuse)
-    result = run_study(config_file, study__trials=3, batching__wait=0)
-    assert "without gradients" in result.notes[0]
-    assert "mlp_centre" in result.selected.params

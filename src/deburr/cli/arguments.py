@@ -23,7 +23,7 @@ def _count(text: str) -> int:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="deburr", description="Take one unwanted habit out of a language model, without training it.")
+    parser = _Parser(prog="deburr", description="Take unwanted habits out of a language model, without training it.")
     parser.add_argument("--version", action="version", version=f"deburr {version('deburr')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -67,6 +67,7 @@ def _result_commands(command: Any) -> None:
     rebuild = command("rebuild", "outputs", "Write an export's weights again from its deburr.json.", "manifest")
     chat = command("chat", "chat", "Talk to the edited model.", "output")
     chat.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
+    _sampling_flags(chat, "the study's")
     for sub in (export, rebuild):
         sub.add_argument("--to", type=Path, required=True, metavar="DIR")
     for sub in (export, chat):
@@ -80,9 +81,10 @@ def _engine_commands(command: Any) -> None:
     generate = command("generate", "generation", "Batched generation to JSON Lines.", "model")
     generate.add_argument("prompts", metavar="PROMPTS", type=Path)
     generate.add_argument("--column", help="the column that holds the prompts")
-    generate.add_argument("--system-prompt", default="", metavar="TEXT")
+    generate.add_argument("--system-prompt", default="", metavar="TEXT", help="for rows that have none")
     generate.add_argument("--beams", type=_count, default=1, metavar="K")
     generate.add_argument("--batch-size", type=_count, metavar="N", help="a ceiling; default: planned per call")
+    _sampling_flags(generate, "greedy")
     bench = command("bench", "generation", "Prefill and decode speed, and peak memory, per batch size.", "model")
     bench.add_argument("--batch-size", type=_count, nargs="+", action="extend", metavar="N", help="default: 1 8 32 128")
     bench.add_argument("--prompt-tokens", type=_count, default=64, metavar="N")
@@ -94,6 +96,13 @@ def _engine_commands(command: Any) -> None:
         sub.add_argument("--revision")
         sub.add_argument("--quantize", choices=("4bit", "8bit"))
         sub.add_argument("--trust-remote-code", action="store_true")
+
+
+def _sampling_flags(command: Any, default: str) -> None:
+    command.add_argument("--temperature", type=float, metavar="T", help=f"0 is greedy; default: {default}")
+    command.add_argument("--top-p", type=float, metavar="P")
+    command.add_argument("--top-k", type=int, metavar="K", help="0 keeps every token")
+    command.add_argument("--seed", type=int, metavar="S")
 
 
 def _overrides(words: list[str]) -> dict[str, str]:

@@ -2,42 +2,43 @@
 
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from deburr.cli.terminal import say
+from deburr.decoding import Decoding
 from deburr.errors import InputError
 from deburr.results import Result
 
 if TYPE_CHECKING:
-    from deburr.edit import Subject
+    from deburr.edit.live import Subject
 
 _HELP = "/original shows the unedited model's answer to your last message, /reset forgets the chat, /quit leaves."
 
 
 def chat(arguments: Namespace) -> None:
     trial = Result.read(arguments.output).trial(arguments.trial)
-    from deburr.pipeline.exporting import OpenStudy
-    from deburr.pipeline.workshop import Workshop
+    from deburr.pipeline.saved import SavedStudy
 
-    opened = OpenStudy(arguments.output, arguments.model, arguments.trust_remote_code)
-    workshop = Workshop.load(opened.config, opened.source)
-    edited = workshop.subject(opened.study.space.edit(trial.params, workshop.matrices))
+    study = SavedStudy.read(arguments.output)
+    settings = study.definition.settings
+    decoding = _decoding(settings.drawn, arguments)
+    model = study.model(arguments.model, arguments.trust_remote_code)
+    edited = model.subject(study.edit(trial, model))
     turns: list[dict[str, str]] = []
 
     def answer(subject: "Subject", asked: list[dict[str, str]]) -> str:
-        template = workshop.engine.chat
-        return _stream(
-            subject, template.tokenize(template.render(asked, opened.config.system_prompt)), arguments.max_new_tokens
-        )
+        prompt = model.engine.chat.encode(asked, settings.system_prompt)
+        return _stream(subject, prompt, arguments.max_new_tokens, decoding)
 
-    say(f"Trial {trial.number}. {_HELP}", error=True)
+    say(f"Trial {trial.number}, {decoding}. {_HELP}", error=True)
     while (message := _ask()) not in ("/quit", "/exit"):
         try:
             if message == "/reset":
                 turns.clear()
             elif message == "/original" and turns:
                 say("original: ", end="")
-                answer(workshop.subject({}), turns[:-1])
+                answer(model.subject(), turns[:-1])
             elif message.startswith("/") and " " not in message:
                 say(_HELP, error=True)
             elif message:
@@ -47,6 +48,13 @@ def chat(arguments: Namespace) -> None:
             say(f"{error}. Shorten it, or /reset.", error=True)
 
 
+def _decoding(studied: Decoding, arguments: Namespace) -> Decoding:
+    given = {name: value for name in vars(studied) if (value := getattr(arguments, name)) is not None}
+    if studied.greedy:
+        return Decoding.asked(arguments.temperature, arguments.top_p, arguments.top_k, given.get("seed", studied.seed))
+    return replace(studied, **given)
+
+
 def _ask() -> str:
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
@@ -54,7 +62,7 @@ def _ask() -> str:
         return "/quit"
 
 
-def _stream(subject: "Subject", prompt: list[int], max_new_tokens: int) -> str:
+def _stream(subject: "Subject", prompt: list[int], max_new_tokens: int, decoding: Decoding) -> str:
     shown = 0
 
     def show(text: str) -> None:
@@ -66,8 +74,8 @@ def _stream(subject: "Subject", prompt: list[int], max_new_tokens: int) -> str:
         show(subject.engine.decode(tokens).rstrip("\ufffd"))  # half a character waits for its other half
         return False
 
-    room = (subject.engine.context_length or sys.maxsize) - len(prompt)
-    (reply,) = subject.generate([prompt], max(min(max_new_tokens, room), 1), decided=on_token)
+    room = subject.engine.room_after(len(prompt))
+    (reply,) = subject.generate([prompt], max(min(max_new_tokens, room), 1), decoding, decided=on_token)
     show(reply.text)
     say()
     return reply.text

@@ -77,27 +77,22 @@ def summary(result: Result) -> str:
         f"{result.model}: {result.phase}, {len(states)} of {result.planned_trials} trials"
         + (f" ({counts})" if counts else "")
     ]
+    lines += [f"Replies are {result.decoding}."]
     lines += [f"About {duration(left)} of trials left for one worker."] if left else []
     best = result.selected
     if result.baseline is not None:
+        names = list(result.goals)
         rows = [
-            ("Pareto front", "rate", "KL", "first-token KL", ""),
-            ("original", f"{result.baseline.rate:.0%}", "0", "0", ""),
+            ("Pareto front", *(names if len(names) > 1 else ["rate"]), "KL", "first-token KL", ""),
+            ("original", *(f"{result.baseline.habits[name].rate:.0%}" for name in names), "0", "0", ""),
         ]
         for trial in sorted((t for t in result.trials if t.number in result.front), key=lambda t: t.objectives[1]):
             extras = [f"{name} {value:.3g}" for name, value in (trial.keep | trial.scores).items()]
             extras += ["<- selected"] if best and trial.number == best.number else []
-            rows.append(
-                (
-                    f"trial {trial.number}",
-                    f"{trial.rate:.0%}",
-                    f"{trial.kl:.4f}",
-                    f"{trial.first_token_kl:.4f}",
-                    "  ".join(extras),
-                )
-            )
+            scores = *(f"{trial.rates[name]:.0%}" for name in names), f"{trial.kl:.4f}", f"{trial.first_token_kl:.4f}"
+            rows.append((f"trial {trial.number}", *scores, "  ".join(extras)))
         lines += ["", table(rows), ""]
-    lines += [*result.notes, result.verdict()]
+    lines += [*result.notes, result.selection()]
     if best is not None and best.holdout is not None:
         lines += ["", holdout_summary(best.holdout)]
     if best is not None and best.verification is not None:
@@ -109,14 +104,18 @@ def holdout_summary(holdout: Holdout) -> str:
     def row(name: str, value: float, interval: Interval, style: str) -> tuple[str, str, str]:
         return name, format(value, style), f"{interval[0]:{style}} to {interval[1]:{style}}"
 
-    longer = holdout.longer
-    rows = [
-        (f"Holdout, {holdout.prompts} prompts", "", "95% interval"),
-        ("original's rate", f"{holdout.baseline_rate:.0%}", ""),
-        row("rate", holdout.rate, holdout.rate_interval, ".0%"),
-        ("  with a marker", f"{holdout.marker_rate:.0%}", ""),
-        ("  degenerate", f"{holdout.degenerate_rate:.0%}", ""),
-        row(f"rate at {longer.max_new_tokens} tokens", longer.rate, longer.rate_interval, ".0%"),
+    longer, rows = holdout.longer, []
+    for name, rates in holdout.habits.items():
+        late = longer.habits[name]
+        rows += [
+            (f"Holdout{f' of {name}' * (len(holdout.habits) > 1)}, {rates.prompts} prompts", "", "95% interval"),
+            ("original's rate", f"{holdout.baseline_rates[name]:.0%}", ""),
+            row("rate", rates.rate, rates.rate_interval, ".0%"),
+            ("  with a marker", f"{rates.marker_rate:.0%}", ""),
+            ("  degenerate", f"{rates.degenerate_rate:.0%}", ""),
+            row(f"rate at {longer.max_new_tokens} tokens", late.rate, late.rate_interval, ".0%"),
+        ]
+    rows += [
         row("KL", holdout.kl, holdout.kl_interval, ".4f"),
         row("first-token KL", holdout.first_token_kl, holdout.first_token_kl_interval, ".4f"),
         (f"KL over {longer.kl_tokens} tokens", f"{longer.kl:.4f}", ""),

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from deburr.batching import BatchPlanner
 from deburr.cli.terminal import say
+from deburr.data.files import read_conversations
+from deburr.decoding import Decoding
 from deburr.errors import InputError
-from deburr.prompts.files import read_prompts
 
 if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
@@ -30,26 +31,34 @@ def _load(arguments: Namespace, planner: BatchPlanner) -> "Engine":
 
 
 def generate(arguments: Namespace) -> None:
+    decoding = Decoding.asked(arguments.temperature, arguments.top_p, arguments.top_k, arguments.seed or 0)
     planner = BatchPlanner(arguments.batch_size, arguments.max_memory, _WAIT_SECONDS)
-    if not sum(1 for _ in read_prompts(arguments.prompts, arguments.column)):  # all of it, so a bad line fails first
+    if not sum(
+        1 for _ in read_conversations(arguments.prompts, arguments.column)
+    ):  # all of it, so a bad line fails first
         raise InputError(f"{arguments.prompts} has no prompts: it is empty")
     engine = _load(arguments, planner)
-    from deburr.prompts.chat import require_room
+    from deburr.data.chat import require_room
+    from deburr.engine.noise import Copies
 
     def encoded() -> Iterator[tuple[str, list[int]]]:
-        for where, text in read_prompts(arguments.prompts, arguments.column):
-            tokens = engine.chat.encode(text, arguments.system_prompt)
-            require_room(f"{where}: the prompt", len(tokens), arguments.max_new_tokens, engine.context_length)
-            yield text, tokens
+        for conversation in read_conversations(arguments.prompts, arguments.column):
+            tokens = engine.chat.encode(conversation, arguments.system_prompt)
+            require_room(
+                f"{conversation.where}: the prompt", len(tokens), arguments.max_new_tokens, engine.context_length
+            )
+            yield conversation.prompt, tokens
 
     deque(encoded(), maxlen=0)
     if engine.device.type == "cpu" and planner.batch_size is None:
         planner.batch_size = _CPU_BATCH
-    prompts, first = encoded(), 0
+    prompts, first, copies = encoded(), 0, Copies()
     while window := list(islice(prompts, max(_WINDOW, planner.batch_size or 0))):
         writer = _InOrder([text for text, _ in window], first)
+        batch = [tokens for _, tokens in window]
+        samples = None if decoding.greedy else list(map(copies, batch))  # counted over the file, not the window
         engine.generate(
-            [tokens for _, tokens in window], arguments.max_new_tokens, beams=arguments.beams, on_reply=writer
+            batch, arguments.max_new_tokens, beams=arguments.beams, samples=samples, on_reply=writer, **vars(decoding)
         )
         first += len(window)
 

@@ -22,20 +22,21 @@ def status(arguments: Namespace) -> None:
 def report(arguments: Namespace) -> None:
     if not Result.read(arguments.output).trials:
         raise InputError(f"the study in {arguments.output} has no finished trial to report on yet")
-    from deburr.pipeline.reporting import write_report
+    from deburr.pipeline import reporting
 
-    say(f"Wrote {write_report(arguments.output)}")
+    say(f"Wrote {reporting.report(arguments.output)}")
 
 
 def export(arguments: Namespace) -> None:
     trial = Result.read(arguments.output).trial(arguments.trial)
-    from deburr.pipeline.exporting import OpenStudy
+    from deburr.export.card import shortcomings
+    from deburr.pipeline import exporting
 
-    study = OpenStudy(arguments.output, arguments.model, arguments.trust_remote_code)
-    verified = study.export(arguments.to, trial.number, arguments.format, arguments.verify).verification
-    if not trial.eligible:
-        why = "was abandoned before it was fully scored" if trial.reason else f"breaks {', '.join(trial.broken)}"
-        say(f"warning: trial {trial.number} {why}", error=True)
+    options = {name: getattr(arguments, name) for name in ("format", "verify", "model", "trust_remote_code")}
+    manifest = exporting.export(arguments.output, arguments.to, trial.number, **options)
+    verified = manifest.verification
+    for problem in shortcomings(manifest):
+        say(f"warning: {problem}", error=True)
     say(f"Wrote trial {trial.number} to {arguments.to}")
     if verified is not None:
         say(f"Reloaded, on the holdout: rate {verified.rate:.0%}, KL {verified.kl:.4f}")

@@ -4,9 +4,10 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
+from deburr import ownership
 from deburr.cli.terminal import say, table
 from deburr.errors import InputError
-from deburr.files import make_folder, write_atomically
+from deburr.files import require_creatable
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; an editable install leaves them in the checkout.
@@ -26,9 +27,8 @@ def init(arguments: Namespace) -> None:
     config = arguments.to / f"{name}.toml"
     files[config] = recipes[name].replace('"../datasets/', '"datasets/').encode()
     for path, content in files.items():
-        if path.exists() and (path.is_dir() or path.read_bytes() != content):
-            raise InputError(f"{path} exists and differs from the recipe's; choose another folder with --to")
+        ownership.require_writable(path, content)
+        require_creatable(path.parent)
     for path, content in files.items():
-        make_folder(path.parent)
-        write_atomically(path, content)
+        ownership.write(path, content)
     say(f"Wrote {config} and its prompts. Next: deburr run {config}")

@@ -3,10 +3,15 @@
 import json
 import os
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from deburr.cli.display import holdout_summary, live_status, summary
 from deburr.cli.terminal import duration, say, table
 from deburr.config import Config
+from deburr.errors import NothingToExport
+
+if TYPE_CHECKING:
+    from deburr.pipeline.inspecting import MarkerUse
 
 _WEIGHTS_LISTED = 200
 
@@ -14,13 +19,14 @@ _WEIGHTS_LISTED = 200
 def run(arguments: Namespace) -> None:
     config = Config.from_file(arguments.config, arguments.overrides)
     with live_status() as status:
-        from deburr.pipeline import running
+        from deburr.pipeline.run import run
 
-        result = running.run(config, status)
+        result = run(config, status)
     say(summary(result) + "\n")
-    written = [running.export_folder(config), config.output / "report.html", config.output / "result.json"]
-    for path in filter(os.path.exists, written):
+    for path in (config.output / name for name in (result.export, "report.html", "result.json") if name):
         say(f"Wrote {os.path.relpath(path) if path.is_relative_to(os.getcwd()) else path}")
+    if result.selected is None:
+        raise NothingToExport("nothing was exported, since no trial is complete and within the constraints")
 
 
 def check(arguments: Namespace) -> None:
@@ -30,16 +36,26 @@ def check(arguments: Namespace) -> None:
     found = inspecting.check(config)
     baseline, edited = found.baseline, found.edited
     say("Prompts read\n" + table([(f"  {name}", count) for name, count in found.counts.items()]))
+    for note in found.notes:
+        say(f"Warning: {note}")
     say(f"\nOne rendered prompt\n{found.rendered}\n")
     say(f"Weights to be edited: {len(edited)}")
     say(
         "\n".join(f"  {name}" for name in edited[:_WEIGHTS_LISTED]) + "\n  ..." * (len(edited) > _WEIGHTS_LISTED) + "\n"
     )
+    for name, uses in found.markers.items():
+        say(f"Markers of {name}, in {found.counts[f'{name}.search']} of the original's replies")
+        say(table([_marker_row(use) for use in uses]) + "\n")
+    fit = f", {found.fit_bytes / 1e9:.1f} GB in the fit's largest step" if found.fit_bytes else ""
     rows = [
         ("Engine", f"{found.path} path, {found.dtype}, on {found.device}"),
-        (
-            "Baseline rate",
-            f"{baseline.rate:.0%} ({baseline.marker_rate:.0%} with a marker) of {baseline.prompts} prompts",
+        ("Replies", str(found.decoding)),
+        *(
+            (
+                "Baseline rate" + f" of {name}" * (len(baseline.habits) > 1),
+                f"{rates.rate:.0%} ({rates.marker_rate:.0%} with a marker) of {rates.prompts} prompts",
+            )
+            for name, rates in baseline.habits.items()
         ),
         *(
             (f"Keeps {name}", f"{rate:.0%} (min_rate {config.keeps[name].min_rate:.0%})")
@@ -47,8 +63,8 @@ def check(arguments: Namespace) -> None:
         ),
         (
             "Memory",
-            f"weights {found.weight_bytes / 1e9:.1f} GB; about {found.peak_bytes / 1e9:.1f} GB with a trial in one "
-            f"batch; {found.free_bytes / 1e9:.1f} GB free",
+            f"weights {found.weight_bytes / 1e9:.1f} GB; about {found.trial_bytes / 1e9:.1f} GB with a trial in one "
+            f"batch{fit}; {found.free_bytes / 1e9:.1f} GB free. What does not fit is split.",
         ),
         (
             "Time",
@@ -64,3 +80,8 @@ def evaluate(arguments: Namespace) -> None:
 
     scores = inspecting.evaluate(config, arguments.candidate)
     say(json.dumps(scores.model_dump(mode="json"), indent=1) if arguments.json else holdout_summary(scores))
+
+
+def _marker_row(use: "MarkerUse") -> tuple[str, int, str]:
+    shown = "never matched" if use.match is None else "{}[{}]{}".format(*use.match)
+    return f"  {use.marker}".replace("\n", "\\n"), use.replies, shown.replace("\n", "\\n")

@@ -1,6 +1,7 @@
 """Frozen settings, from a TOML file, `DEBURR_` variables and flags."""
 
 from deburr.config.schema import (
+    SPLITS,
     Batching,
     Config,
     Export,
@@ -8,13 +9,16 @@ from deburr.config.schema import (
     Loading,
     PromptSet,
     PromptSource,
+    Sampling,
     ScorerSpec,
     Search,
     Study,
     Target,
+    set_name,
 )
 
 __all__ = [
+    "SPLITS",
     "Batching",
     "Config",
     "Export",
@@ -22,8 +26,10 @@ __all__ = [
     "Loading",
     "PromptSet",
     "PromptSource",
+    "Sampling",
     "ScorerSpec",
     "Search",
     "Study",
     "Target",
+    "set_name",
 ]

@@ -27,11 +27,12 @@ def read_config(schema: type[Settings], path: Path, overrides: Mapping[str, Any]
         from_file = tomllib.loads(read_text(path, _MAX_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
+    from_file = {key.lower(): value for key, value in from_file.items()}  # as pydantic-settings would, but too late
     _anchor_paths(from_file, path.absolute().parent)
     layers = [{"output": f"runs/{path.stem}"}, from_file, _from_environment(schema)]
     layers += [_nested(key, _typed(schema, key, value)) for key, value in overrides.items()]
     try:
-        return schema(**reduce(_merged, map(_with_source_tables, layers)))
+        return schema(**reduce(_overlaid, map(_with_source_tables, layers)))
     except ValidationError as error:
         # A mistyped key also makes the right one go missing, so it is the one to report.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -83,6 +84,25 @@ def _nested(key: str, value: Any) -> dict[str, Any]:
     return {first: _nested(rest, value) if rest else value}
 
 
+def _overlaid(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    """As `_merged`, but `target.KEY` reaches a lone [[target]], and `target.NAME.KEY` any that has a name."""
+    tables, changes = base.get("target"), override.get("target")
+    tables = [tables] if isinstance(tables, dict) else tables
+    if not isinstance(changes, dict) or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        return _merged(base, override)
+    names = [str(table.get("name", f"target{number}")).replace("-", "_") for number, table in enumerate(tables, 1)]
+    tables = list(tables)
+    for key, value in changes.items():
+        if key.replace("-", "_") in names and isinstance(value, dict) and key not in _SOURCE_KEYS:
+            index, change = names.index(key.replace("-", "_")), _with_source_tables({"target": value})["target"]
+        elif len(tables) == 1:
+            index, change = 0, {key: value}
+        else:
+            raise InputError(f"there are several [[target]] tables: say which, as in target.{names[0]}.{key}")
+        tables[index] = _merged(tables[index], change)
+    return _merged(base, override) | {"target": tables[0] if len(tables) == 1 else tables}
+
+
 def _merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in override.items():
@@ -93,8 +113,8 @@ def _merged(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
 
 def _with_source_tables(values: dict[str, Any]) -> dict[str, Any]:
     """Spells each prompt source as a table, so that a flag can set one key of it."""
-    keeps = values.get("keep")
-    for section in (values.get("target"), values.get("neutral"), *(keeps if isinstance(keeps, list) else ())):
+    parts = [values.get(name) for name in ("target", "neutral", "keep")]
+    for section in (table for part in parts for table in (part if isinstance(part, list) else [part])):
         for key in _SOURCE_KEYS:
             if isinstance(section, dict) and isinstance(section.get(key), str):
                 section[key] = {"path": section[key]}
@@ -125,8 +145,9 @@ def _is_local(key: Any, value: str, folder: Path) -> bool:
 
 
 def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
-    parts = [str(part) for part in problem["loc"] if isinstance(part, str)]
-    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    place = [part for part in problem["loc"] if str(part).strip()]
+    parts = [part for part in place if isinstance(part, str)]
+    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] != "extra_forbidden":
@@ -135,5 +156,7 @@ def _describe(schema: type[BaseModel], problem: ErrorDetails) -> str:
     keys = list(keys_of(schema))
     siblings = {name.split(".")[-1]: name for name in keys if name.split(".")[:-1] == parts[:-1]}
     misplaced = [name for name in keys if name.split(".")[-1] == parts[-1]]
-    nearest = [siblings[name] for name in get_close_matches(parts[-1], siblings, 1, 0.0 if not misplaced else 0.8)]
-    return f"unknown key {key}; did you mean {(nearest or misplaced)[0]}?"
+    nearest = [
+        siblings[name] for name in get_close_matches(parts[-1].lower(), siblings, 1, 0.0 if not misplaced else 0.8)
+    ]
+    return f"unknown key {key}; did you mean {' or '.join(nearest or misplaced[::-1][:2])}?"

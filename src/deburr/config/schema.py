@@ -11,17 +11,24 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     SecretStr,
+    Tag,
     field_validator,
     model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from deburr.batching.memory import parse_size
-from deburr.markers import Markers
+from deburr.habits.markers import Markers
 
 SPLITS = ("fit", "search", "holdout")
+
+
+def set_name(habit: str, stays: bool = False) -> str:
+    """What messages and stored prompts call a habit's table."""
+    return f"keep.{habit}" if stays else habit if habit == "target" else f"target.{habit}"
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -94,16 +101,38 @@ class PromptSet(Section):
             raise ValueError("needs either `prompts` alone, or all of `fit`, `search` and `holdout`")
         return self
 
+    @property
+    def sources(self) -> dict[str, PromptSource]:
+        return {key: getattr(self, key) for key in ("prompts", *SPLITS) if getattr(self, key) is not None}
+
+    def source_of(self, split: str) -> PromptSource:
+        return self.prompts or getattr(self, split)
+
 
 class Target(PromptSet):
+    name: Annotated[str, Field(pattern=r"^\w[\w -]*$")] | None = None
     markers: MarkerList
+    remove: Literal["behaviour"] = "behaviour"
+    goal_rate: Share | None = None
 
 
-class Keep(Section):
+class Keep(PromptSet):
     name: str | None = None
-    prompts: PromptSource
     markers: MarkerList
     min_rate: Share
+
+
+# The tags keep the branch that does not apply out of error messages.
+Targets = Annotated[
+    Annotated[Target, Tag("")] | Annotated[tuple[Target, ...], Field(min_length=1), Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, list | tuple) else ""),
+]
+
+
+class Sampling(Section):
+    temperature: Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0, allow_inf_nan=False)] | None = None
+    top_p: Annotated[Share, Field(gt=0)] | None = None
+    top_k: Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)] | None = None
 
 
 class ScorerSpec(Section):
@@ -188,7 +217,8 @@ class Config(BaseSettings):
     system_prompt: str = "You are a helpful assistant."
     reply_prefix: str | None = None
     max_new_tokens: Count = 100
-    target: Target
+    decoding: Sampling = Sampling()
+    target: Targets
     neutral: PromptSet
     keep: tuple[Keep, ...] = ()
     scorers: tuple[ScorerSpec, ...] = ()
@@ -203,7 +233,24 @@ class Config(BaseSettings):
         names = [*self.keeps, *(scorer.label for scorer in self.scorers)]
         if len(set(names)) < len(self.keep) + len(self.scorers):
             raise ValueError("each [[keep]] and [[scorers]] table needs a `name` of its own")
+        if isinstance(self.target, tuple) and len(self.targets) < len(self.target):
+            raise ValueError("each [[target]] table needs a `name` of its own")
         return self
+
+    @property
+    def targets(self) -> dict[str, Target]:
+        tables = self.target if isinstance(self.target, tuple) else (self.target,)
+        return {one.name or f"target{number if len(tables) > 1 else ''}": one for number, one in enumerate(tables, 1)}
+
+    @property
+    def goals(self) -> dict[str, float]:
+        default = self.study.goal_rate
+        return {name: default if one.goal_rate is None else one.goal_rate for name, one in self.targets.items()}
+
+    @property
+    def prompt_sets(self) -> dict[str, PromptSet]:
+        sets: dict[str, PromptSet] = {set_name(name): table for name, table in self.targets.items()}
+        return sets | {"neutral": self.neutral} | {set_name(name, True): table for name, table in self.keeps.items()}
 
     @property
     def keeps(self) -> dict[str, Keep]:

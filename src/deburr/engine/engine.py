@@ -1,7 +1,7 @@
 """The engine's public face: replies, log-probabilities and residuals, all through the planner."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from deburr.batching import BatchPlanner, is_out_of_memory
 from deburr.batching.planner import Finish, require_positive
+from deburr.data.chat import Chat, require_room
+from deburr.data.conversation import Asked, Conversation
 from deburr.decoding import GREEDY, Decoding
 from deburr.engine import gradients, noise
 from deburr.engine.beams import BeamSearch
@@ -22,9 +24,8 @@ from deburr.engine.scheduler import Limits, Scheduler, tokens_held
 from deburr.errors import InputError
 from deburr.model.loading import context_length, end_tokens, load_model, load_tokenizer
 from deburr.model.source import ModelSource
-from deburr.prompts.chat import Chat, require_room
 
-Prompt = str | Sequence[int]
+Prompt = Asked | Sequence[int]
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 _SMALLEST_CHUNK = 8
@@ -99,12 +100,19 @@ class Engine:
         if isinstance(prompts, str):
             raise InputError("prompts must be a list of prompts, not one string")
         vocabulary = self.model.get_input_embeddings().num_embeddings
-        encoded = [self.chat.encode(item) if isinstance(item, str) else list(map(int, item)) for item in prompts]
+        encoded = [self._tokens_of(item, f"prompt {number}") for number, item in enumerate(prompts, 1)]
         for number, tokens in enumerate(encoded, 1):
             if not tokens or min(tokens) < 0 or max(tokens) >= vocabulary:
                 raise InputError(f"prompt {number} must be one or more token ids from 0 to {vocabulary - 1}")
             require_room(f"prompt {number}", len(tokens), reply_tokens, self.context_length)
         return encoded
+
+    def _tokens_of(self, prompt: Any, where: str) -> list[int]:
+        if isinstance(prompt, Mapping):
+            raise InputError(f"{where} is a mapping: a conversation is a list of messages, and prompts a list of those")
+        if isinstance(prompt, str | Conversation) or (len(prompt) and isinstance(prompt[0], Mapping)):
+            return self.chat.encode(Conversation.of(prompt, where))
+        return list(map(int, prompt))
 
     def room_after(self, used: int) -> int:
         """How many more tokens the context holds."""

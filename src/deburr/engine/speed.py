@@ -10,11 +10,11 @@ import numpy as np
 
 from deburr.batching import is_out_of_memory
 from deburr.batching.oom import release_memory
+from deburr.data.chat import require_room
 from deburr.engine.engine import Engine
 from deburr.engine.jobs import Drawing
 from deburr.engine.logits import best_tokens
 from deburr.engine.step import Feed
-from deburr.prompts.chat import require_room
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""The model card of an export."""
+"""The model card of an export. It claims only what was measured."""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
+from yaml import YAMLError
 
 from deburr.export.manifest import MANIFEST_FILE, Manifest
 from deburr.model.source import ModelSource
@@ -13,42 +15,50 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def model_card(manifest: Manifest, source: ModelSource) -> str:
-    licence = _licence(source)
-    on_hub = manifest.base_revision is not None
+    licence, problems = licence_of(source), list(shortcomings(manifest))
+    on_hub, count = manifest.base_revision is not None, sum(not habit.stays for habit in manifest.habits)
     metadata = ModelCardData(
         base_model=manifest.base_model if on_hub else None,
         library_name="peft" if manifest.format == "lora" else "transformers",
         tags=["deburr", "abliterated"],
         **licence,
     )
+    claim = "edited by deburr" if problems else f"with {f'{count} habits' if count > 1 else 'one habit'} removed"
     revision = f" at revision `{manifest.base_revision}`" if on_hub else ""
-    markers = json.dumps(manifest.markers, ensure_ascii=False, indent=1)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", markers))])
+    findings = problems or ["Every goal was met, on the search prompts and on the holdout."]
+    findings += [*(manifest.holdout.warnings if manifest.holdout else ()), *manifest.notes]
+    markers = {
+        f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": habit.markers for habit in manifest.habits
+    }
+    listing = json.dumps(markers, ensure_ascii=False, indent=1)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
     return f"""---
 {metadata.to_yaml()}
 ---
 
-# {manifest.base_model.rpartition("/")[2]}, with one habit removed
+# {manifest.base_model.rpartition("/")[2]}, {claim}
 
 This is {"a LoRA adapter for" if manifest.format == "lora" else "an edited copy of"} `{manifest.base_model}`{revision}.
-deburr projected a habit's directions out of {len(manifest.projections)} of its modules.
+deburr projected directions out of {len(manifest.projections)} of its modules.
+
+{chr(10).join(f"- {_text(finding)}" for finding in dict.fromkeys(findings))}
 
 Licence: that of the base model ({licence.get("license_name") or licence.get("license") or "not stated in its card"}).
 
-## What was removed
+## The habits
 
-Replies that contain any of these markers:
+A reply shows a habit if it contains any of its markers:
 
 {fence}json
-{markers}
+{listing}
 {fence}
 
 ## Measured scores
 
 {_scores(manifest)}
 
-The rate is the share of greedy replies to the target prompts that contain a marker or are degenerate.
-KL is the divergence from the base model on neutral prompts, in nats per token.
+A rate is the share of replies to a habit's prompts that contain a marker or, for a habit to remove, are degenerate.
+Replies were {manifest.decoding}. KL is the divergence from the base model on neutral prompts, in nats per token.
 
 ## Caution
 
@@ -64,27 +74,62 @@ deburr rebuild {MANIFEST_FILE} --to rebuilt{"" if on_hub else " --model BASE_MOD
 """
 
 
-def _licence(source: ModelSource) -> dict[str, Any]:
+def shortcomings(manifest: Manifest) -> Iterator[str]:
+    """Every reason not to say that the habits were removed."""
+    trial, holdout = manifest.trial, manifest.holdout
+    if trial.state != "complete":
+        yield f"Trial {trial.number} was abandoned before it was fully scored: {trial.reason}."
+    elif holdout is None:
+        yield f"Trial {trial.number} was not scored on the holdout."
+    for name in trial.broken:
+        yield f"The edit breaks the constraint {name}."
+    for habit in manifest.habits:
+        if habit.goal is None:
+            yield "This edit was stored without its goal. Judge it by the rates below."
+            continue
+        goal = f"{100 * habit.goal:g}%"
+        if habit.stays:
+            if holdout and holdout.keep.get(habit.name, 1) < habit.goal:
+                yield f"The edit breaks the constraint {habit.name} on the holdout."
+        elif habit.baseline_rate <= habit.goal:
+            yield f"The base model already met the goal of {goal} for {habit.name}, at {habit.baseline_rate:.0%}."
+        elif trial.rates.get(habit.name, 0) > habit.goal:
+            yield f"The goal of {goal} for {habit.name} was missed: its rate is {trial.rates[habit.name]:.0%}."
+        elif holdout and (rate := holdout.habits[habit.name].rate) > habit.goal:
+            yield f"The goal of {goal} for {habit.name} was met in the search but missed on the holdout, at {rate:.0%}."
+
+
+def licence_of(source: ModelSource) -> dict[str, Any]:
     try:
         metadata = metadata_load(source.folder / "README.md") or {}
-    except Exception:  # a missing card, or any of YAML's errors: neither may cost the user an export
+    except (OSError, ValueError, YAMLError):  # a missing or broken card may not cost the user an export
         metadata = {}
     return {key: metadata[key] for key in _LICENCE_KEYS if key in metadata}
 
 
+def _text(text: str) -> str:
+    """Names come from the config, and must not turn into markup."""
+    return re.sub(r"([<>\[\]|`*\\])", r"\\\1", " ".join(text.split()))
+
+
 def _scores(manifest: Manifest) -> str:
-    trial = manifest.trial
-    rows = [
-        "| | rate | KL |",
-        "| --- | --- | --- |",
-        f"| base model, search prompts | {manifest.baseline_rate:.0%} | 0 |",
+    trial, holdout, reloaded, habits = manifest.trial, manifest.holdout, manifest.verification, manifest.habits
+    lone = {habits[0].name: reloaded.rate} if reloaded else {}
+    held_out = {name: found.rate for name, found in holdout.habits.items()} | holdout.keep if holdout else {}
+    lines = [
+        ("base model, search prompts", {habit.name: habit.baseline_rate for habit in habits}, 0.0),
+        (f"trial {trial.number}, search prompts", trial.rates | trial.keep, trial.kl),
+        ("base model, holdout prompts", holdout.baseline_rates if holdout else {}, 0.0),
+        (f"trial {trial.number}, holdout prompts", held_out, holdout and holdout.kl),
+        (
+            "these files, reloaded, holdout prompts",
+            reloaded.rates or lone if reloaded else {},
+            reloaded and reloaded.kl,
+        ),
     ]
-    for label, scores in (
-        (f"trial {trial.number}, search prompts", trial),
-        (f"trial {trial.number}, holdout prompts", manifest.holdout),
-        ("these files, reloaded, holdout prompts", manifest.verification),
-    ):
-        if scores is not None and scores.rate is not None:
-            rows.append(f"| {label} | {scores.rate:.0%} | {scores.kl:.4f} |")
-    unscored = f"\n\nTrial {trial.number} was abandoned before it was fully scored." if trial.rate is None else ""
-    return "\n".join(rows) + unscored
+    rows = [["", *(_text(habit.name) + (", kept" if habit.stays else ", rate") for habit in habits), "KL"]]
+    rows += [["---"] * len(rows[0])]
+    for label, rates, kl in lines:
+        cells = [f"{rates[habit.name]:.0%}" if habit.name in rates else "" for habit in habits]
+        rows += [[label, *cells, f"{kl:.4f}"]] if rates and kl is not None else []
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -5,22 +5,23 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from deburr.errors import InputError
 from deburr.model.source import ModelSource
-from deburr.model.writers import Writer
+
+if TYPE_CHECKING:
+    from deburr.model.writers import Writer
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 Placement = dict[str, int]  # tensor names on disk, and the axis of each that runs along the residual stream
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskTensor:
     file: Path
     offset: int
     dtype: torch.dtype | None  # None for a quantised tensor
@@ -39,7 +40,7 @@ class Stored:
 class Checkpoint:
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, DiskTensor] = {}
         for file in source.weight_files():
             with file.open("rb") as stream:
                 length = int.from_bytes(stream.read(8), "little")
@@ -47,7 +48,7 @@ class Checkpoint:
             header.pop("__metadata__", None)
             for name, entry in header.items():
                 offset = 8 + length + entry["data_offsets"][0]
-                self.tensors[name] = Stored(file, offset, _DTYPES.get(entry["dtype"]), tuple(entry["shape"]))
+                self.tensors[name] = DiskTensor(file, offset, _DTYPES.get(entry["dtype"]), tuple(entry["shape"]))
 
     def matrices(self, placement: Placement) -> Iterator[Tensor]:
         """A writer's weights as [columns, hidden]."""
@@ -55,11 +56,11 @@ class Checkpoint:
             if not name.endswith("bias"):
                 yield self.tensors[name].read().movedim(axis, -1).flatten(0, -2)
 
-    def place(self, model: Any, writers: Sequence[Writer]) -> dict[str, Placement]:
+    def place(self, model: Any, writers: Sequence["Writer"]) -> dict[str, Placement]:
         """Raises, with the reason, if these weights cannot be merged faithfully."""
         return {writer.name: dict(self._place(model, writer)) for writer in writers}
 
-    def _place(self, model: Any, writer: Writer) -> Iterator[tuple[str, int]]:
+    def _place(self, model: Any, writer: "Writer") -> Iterator[tuple[str, int]]:
         module: Any = writer.module
         for parameter, axis in writer.axes.items():
             linear = isinstance(module, torch.nn.Linear)  # a quantised one stores another shape
@@ -100,6 +101,8 @@ class Checkpoint:
 
 
 def _on_disk(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
     conversions = model._weight_conversions
     try:
         if getattr(model, "hf_quantizer", None) is not None and conversions:

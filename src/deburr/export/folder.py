@@ -1,96 +1,144 @@
-"""An export appears whole or not at all, and never in place of what deburr did not write."""
+"""The folder that an export goes to. It gets all of the export or none, and loses only what deburr wrote."""
 
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from deburr import ownership
 from deburr.errors import InputError
-from deburr.export.card import model_card
+from deburr.export import format1
+from deburr.export.card import licence_of, model_card
 from deburr.export.manifest import MANIFEST_FILE, Manifest
-from deburr.files import make_folder, require_creatable
+from deburr.export.merged import copy_files, write_merged
+from deburr.files import checksums, make_folder, require_creatable
 from deburr.model.source import ModelSource
+from deburr.results import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from deburr.model.writers import Writer
 
 log = logging.getLogger(__name__)
+_CARD, _BASE_CARD = "README.md", "README.base.md"
+_NAMES_LISTED = 12
+_REFUSED_BY_PEFT = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def require_ours(destination: Path, source: ModelSource) -> None:
-    destination = destination.resolve()
-    if destination.is_relative_to(source.folder) or source.folder.is_relative_to(destination):
-        raise InputError(f"cannot export to {destination}: it overlaps the base model's folder")
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        if not (destination / MANIFEST_FILE).is_file():
-            raise InputError(f"{destination} exists and deburr did not write it. Move it away, or export elsewhere.")
-        Manifest.read(destination / MANIFEST_FILE)
-    require_creatable(destination.parent)
+def require_adapter_possible(source: ModelSource) -> None:
+    kind = source.read_json("config.json").get("model_type")
+    if kind in _REFUSED_BY_PEFT:
+        raise InputError(f"peft takes no adapter on the output of a {kind} model's Mamba layers; export it merged")
 
 
-@contextmanager
-def _alone_with(destination: Path) -> Iterator[None]:
-    file = destination.with_name(f".{destination.name}.lock")
-    with FileLock(file):
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                file.unlink()
+class Destination:
+    """`belongs` tells an export that this one may replace. `writers` gives the base model's, for an adapter."""
+
+    def __init__(
+        self,
+        folder: Path,
+        source: ModelSource,
+        belongs: Callable[[Manifest], bool],
+        writers: Callable[[], list["Writer"]],
+    ) -> None:
+        self.folder, self._source, self._belongs, self._writers = folder.resolve(), source, belongs, writers
+        self.name = folder.name
+        self._of_format_1: dict[str, str] = {}
+
+    def require_replaceable(self) -> dict[str, str]:
+        """Returns the checksums of the earlier export's files."""
+        folder, base = self.folder, self._source.folder
+        if folder.is_relative_to(base) or base.is_relative_to(folder):
+            raise InputError(f"cannot export to {folder}: it overlaps the base model's folder")
+        earlier = self._earlier()
+        if earlier is None and folder.exists():
+            if not folder.is_dir() or any(not path.name.startswith((".git", ".deburr-")) for path in folder.iterdir()):
+                raise ownership.refusal(folder, "it is not empty, and deburr did not write it")
+        elif earlier is not None and not self._belongs(earlier):
+            raise ownership.refusal(folder, "it holds the export of another study or edit")
+        require_creatable(folder)
+        if earlier is None:
+            return {}
+        if earlier.format_version == 1:
+            self._of_format_1 = self._of_format_1 or format1.checksums(
+                earlier, self._source, folder, self.write_weights
+            )
+        known = self._of_format_1 if earlier.format_version == 1 else earlier.checksums
+        for name in {*known, MANIFEST_FILE}:
+            ownership.require_ours(folder / name, [known.get(name, "")])
+        return known
+
+    def intact(self) -> Manifest | None:
+        """The export that is there, if it is in today's format and every byte is as it was written."""
+        self.require_replaceable()
+        earlier = self._earlier()
+        whole = earlier and earlier.checksums and all((self.folder / name).exists() for name in earlier.checksums)
+        return earlier if whole else None
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """A folder to fill and `describe`, whose files take their place if all goes well."""
+        self.require_replaceable()
+        beside = self.folder if self.folder.exists() else self.folder.parent
+        make_folder(beside)
+        fresh, lock = (beside / f".deburr-{self.folder.name}.{kind}" for kind in ("partial", "lock"))
+        with FileLock(lock):
+            try:
+                shutil.rmtree(fresh, ignore_errors=True)
+                fresh.mkdir()
+                yield fresh
+                new = Manifest.read(fresh / MANIFEST_FILE).checksums
+                for name in new:
+                    with (fresh / name).open("r+b") as stream:
+                        os.fsync(stream.fileno())
+                if self.folder.exists():
+                    ownership.replace_files(self.folder, self.require_replaceable(), fresh, new, MANIFEST_FILE)
+                else:
+                    fresh.rename(self.folder)
+            finally:
+                shutil.rmtree(fresh, ignore_errors=True)
+                with suppress(OSError):
+                    lock.unlink()
+
+    def write_weights(self, manifest: Manifest, folder: Path) -> None:
+        if manifest.format == "merged":
+            write_merged(manifest, self._source, folder)
+        else:
+            from deburr.export.lora import write_lora
+
+            write_lora(manifest, self._writers(), folder)
+
+    def describe(self, manifest: Manifest, folder: Path) -> None:
+        """Adds the licences, the card and the manifest. Examples are left out: prompts may be private."""
+        source = self._source
+        copy_files(source.licence_files(), source, folder)
+        if licence_of(source):  # a README that states no licence may be anyone's notes
+            shutil.copyfile(source.folder / _CARD, folder / _BASE_CARD)
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        if manifest.format == "merged":
+            _name_what_is_left_out(source, {_CARD if name == _BASE_CARD else name for name in names})
+        ownership.write(folder / _CARD, model_card(manifest, source).encode())
+        names = sorted((*names, _CARD))
+        update = {
+            "format_version": FORMAT_VERSION,
+            "holdout": manifest.holdout and manifest.holdout.without_replies(),
+            "files": sorted((*names, MANIFEST_FILE)),
+            "checksums": dict(zip(names, checksums([folder / name for name in names]))),
+        }
+        ownership.write(folder / MANIFEST_FILE, manifest.model_copy(update=update).model_dump_json().encode())
+
+    def _earlier(self) -> Manifest | None:
+        file = self.folder / MANIFEST_FILE
+        return Manifest.read(file) if file.is_file() else None
 
 
-@contextmanager
-def staged(destination: Path, source: ModelSource) -> Iterator[Path]:
-    """A folder to fill, which takes the destination's place if all goes well."""
-    require_ours(destination, source)
-    destination = destination.resolve()
-    make_folder(destination.parent)
-    fresh, replaced = (destination.with_name(f".{destination.name}.{suffix}") for suffix in ("partial", "replaced"))
-    with _alone_with(destination):
-        if replaced.exists() and not destination.exists():  # killed between the two renames below
-            replaced.rename(destination)
-        for leftover in (fresh, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
-        try:
-            fresh.mkdir()
-            yield fresh
-            for file in _files(fresh):
-                with (fresh / file).open("r+b") as stream:
-                    os.fsync(stream.fileno())
-            if destination.exists():
-                _carry_over(destination, fresh)
-                destination.rename(replaced)
-            fresh.rename(destination)
-        finally:
-            shutil.rmtree(fresh, ignore_errors=True)
-        shutil.rmtree(replaced, ignore_errors=True)
-
-
-def describe(manifest: Manifest, source: ModelSource, folder: Path) -> None:
-    """Writes the card and the manifest. Examples are left out: an export gets shared, and prompts may be private."""
-    (folder / "README.md").write_text(model_card(manifest, source), "utf-8")
-    holdout = manifest.holdout and manifest.holdout.model_copy(update={"examples": []})
-    described = manifest.model_copy(update={"files": sorted({*_files(folder), MANIFEST_FILE}), "holdout": holdout})
-    (folder / MANIFEST_FILE).write_text(described.model_dump_json(), "utf-8")
-
-
-def intact_export(folder: Path) -> Manifest | None:
-    """The manifest of the export in this folder, if none of its files is missing."""
-    if not (folder / MANIFEST_FILE).is_file():
-        return None
-    manifest = Manifest.read(folder / MANIFEST_FILE)
-    return manifest if set(manifest.files) <= set(_files(folder)) else None
-
-
-def _files(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
-
-
-def _carry_over(old: Path, new: Path) -> None:
-    """Files that the user added to an earlier export are theirs."""
-    ours = Manifest.read(old / MANIFEST_FILE).files if (old / MANIFEST_FILE).exists() else []
-    for file in sorted(set(_files(old)) - set(ours) - set(_files(new))):
-        log.warning("Keeping %s, which was added to the earlier export and does not reflect this one", file)
-        (new / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(old / file, new / file, follow_symlinks=False)
+def _name_what_is_left_out(source: ModelSource, copied: set[str]) -> None:
+    taken = {name.partition("/")[0] for name in copied}
+    left = sorted(path.name + "/" * path.is_dir() for path in source.folder.iterdir() if path.name not in taken)
+    if left:
+        more = f", and {len(left) - _NAMES_LISTED} more" * (len(left) > _NAMES_LISTED)
+        log.info("Left out of the export, as loading does not need them: %s%s", ", ".join(left[:_NAMES_LISTED]), more)

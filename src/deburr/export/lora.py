@@ -9,23 +9,13 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from deburr.edit import Projection
-from deburr.errors import InputError
+from deburr.edit.projection import Projection
 from deburr.export.manifest import Manifest
-from deburr.model.source import ModelSource
 from deburr.model.writers import Writer
-
-_REFUSED_BY_PEFT = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-
-
-def require_adapter_possible(source: ModelSource) -> None:
-    kind = source.read_json("config.json").get("model_type")
-    if kind in _REFUSED_BY_PEFT:
-        raise InputError(f"peft takes no adapter on the output of a {kind} model's Mamba layers; export it merged")
 
 
 def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> None:
-    edit, tensors = manifest.edit(), {}
+    edit, tensors = manifest.edit().projections, {}
     modules, parameters, rank = [], [], 1
     for writer in (writer for writer in writers if writer.name in edit):
         write, read = _factors(edit[writer.name])
@@ -62,7 +52,7 @@ def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> N
 def _factors(projection: Projection) -> tuple[Tensor, Tensor]:
     """`write` [hidden, rank] and `read` [rank, hidden], such that the edit adds `write @ read @ W` to W."""
     if projection.scale is None:
-        return -float(projection.strength) * projection.basis.T, projection.basis
+        return -projection.strengths * projection.basis.T, projection.basis
     identity = torch.eye(projection.basis.shape[1])  # rescaling every row is a change of full rank
     return projection.apply(identity).T - identity, identity
 

@@ -1,41 +1,68 @@
-"""deburr.json: marks a folder as ours, and holds all that is needed to rebuild its weights."""
+"""deburr.json: says what an export is, vouches for its files, and holds all that is needed to rebuild its weights."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
-from deburr.edit import Edit, Projection
+from deburr.decoding import GREEDY, Decoding
+from deburr.edit.projection import Edit, Projection
+from deburr.edit.space import Site
 from deburr.errors import InputError
 from deburr.files import read_text
-from deburr.results import FORMAT_VERSION, Holdout, Trial, Verification, require_known_format
+from deburr.model.fingerprint import WEIGHTS, Fingerprint
+from deburr.ownership import BLANK_SEAL
+from deburr.results import FORMAT_VERSION, LONE_HABIT, Holdout, Trial, Verification, require_known_format
 
 MANIFEST_FILE = "deburr.json"
 Format = Literal["merged", "lora"]
 
 
 class StoredProjection(BaseModel):
-    strength: float
+    strength: float | list[float]  # for all directions, or for each
     basis: list[list[float]]
     scale: list[float] | None = None
     tensors: dict[str, int] | None = None  # where the writer's weights are on disk, if they can be merged
 
 
+class StoredHabit(BaseModel):
+    name: str
+    markers: list[str]
+    stays: bool = False
+    goal: float | None  # format 1 did not record it
+    baseline_rate: float
+
+
 class Manifest(BaseModel):
+    seal: str = BLANK_SEAL
     format_version: int = FORMAT_VERSION
     format: Format
     base_model: str
     base_revision: str | None
     base_weights: str
-    markers: list[str]
+    base: Fingerprint = {}
+    markers: list[str]  # of all habits to remove
     baseline_rate: float
+    habits: list[StoredHabit] = []
+    decoding: Decoding = GREEDY
     trial: Trial
     holdout: Holdout | None = None
     verification: Verification | None = None
+    notes: list[str] = []
     files: list[str] = []
+    checksums: dict[str, str] = {}  # SHA-256 of every other file
     projections: dict[str, StoredProjection]
+
+    @model_validator(mode="after")
+    def _from_format_1(self) -> Self:
+        lone = StoredHabit(name=LONE_HABIT, markers=self.markers, goal=None, baseline_rate=self.baseline_rate)
+        self.habits, self.base = self.habits or [lone], self.base or {WEIGHTS: self.base_weights}
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in (*self.files, *self.checksums)):
+            raise ValueError("it names a file outside its folder")
+        return self
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -47,19 +74,26 @@ class Manifest(BaseModel):
             raise InputError(f"{path} is not an export's {MANIFEST_FILE}, or is damaged") from None
 
     def edit(self) -> Edit:
-        return {
-            name: Projection(torch.tensor(p.basis), p.strength, None if p.scale is None else torch.tensor(p.scale))
-            for name, p in self.projections.items()
-        }
+        def projection(stored: StoredProjection) -> Projection:
+            strength = stored.strength if isinstance(stored.strength, float) else torch.tensor(stored.strength)
+            scale = None if stored.scale is None else torch.tensor(stored.scale)
+            return Projection(torch.tensor(stored.basis), strength, scale)
+
+        return Edit({name: projection(stored) for name, stored in self.projections.items()})
 
 
-def stored_projections(edit: Edit, placements: dict[str, dict[str, int]]) -> dict[str, StoredProjection]:
+def stored_projections(edit: Edit, sites: Sequence[Site]) -> dict[str, StoredProjection]:
+    def strength(projection: Projection) -> float | list[float]:
+        each = [projection.strength] if isinstance(projection.strength, float) else projection.strengths.tolist()
+        return each[0] if len(set(each)) == 1 else each
+
+    tensors = {site.name: site.tensors for site in sites}
     return {
         name: StoredProjection(
-            strength=float(projection.strength),
+            strength=strength(projection),
             basis=projection.basis.tolist(),
             scale=None if projection.scale is None else projection.scale.tolist(),
-            tensors=placements.get(name),
+            tensors=tensors[name],
         )
-        for name, projection in edit.items()
+        for name, projection in edit.projections.items()
     }

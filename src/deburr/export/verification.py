@@ -7,14 +7,17 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from deburr.edit import Subject
+from deburr.data.encoded import tokens_of
+from deburr.edit.live import Subject
 from deburr.engine import Engine
 from deburr.engine.logits import divergences
 from deburr.errors import DeburrError
-from deburr.evaluation import Evaluation, mean_kl, rates
-from deburr.results import Verification
-from deburr.scorers.behaviour import Behaviour, with_copies_failed
-from deburr.scorers.divergence import Passage, compare, logits_of
+from deburr.habits.habit import Task
+from deburr.measure.divergence import compare, logits_of
+from deburr.measure.evaluation import Evaluation, mean_kl
+from deburr.measure.passages import Passage
+from deburr.measure.replies import rates
+from deburr.results import Holdout, Rates, Verification
 
 _NEUTRAL_PROMPTS, _TARGET_PROMPTS = 100, 32
 # KL between two roundings of the same model.
@@ -26,10 +29,8 @@ _SHARE_OF_EFFECT = 0.05
 class Expectation:
     """What the original and the live edit gave on the holdout."""
 
-    target: list[list[int]]
-    markers: tuple[str, ...]
-    max_new_tokens: int
-    marker_rate: float
+    task: Task
+    live: dict[str, Rates]  # by habit
     neutral: list[Passage]
     original_logits: list[Tensor]
     openings: list[Passage]
@@ -38,21 +39,20 @@ class Expectation:
 
     @classmethod
     def of(
-        cls, evaluation: Evaluation, subject: Subject, marker_rate: float, stored: set[torch.dtype | None]
+        cls, subject: Subject, task: Task, holdout: Holdout | None, stored: set[torch.dtype | None]
     ) -> "Expectation":
-        """`stored` are the dtypes that the edited tensors are rounded to."""
-        config, original = evaluation.config, Subject(evaluation.original)
-        neutral = list(evaluation.divergence.passages[:_NEUTRAL_PROMPTS])
-        openings = [Passage(prompt, 1) for prompt in evaluation.target[:_TARGET_PROMPTS]]
+        """`stored` are the dtypes that the edited tensors are rounded to; None stands for any quantisation."""
+        original = Subject(subject.engine)
+        neutral = list(Evaluation(subject.engine, task, "holdout").divergence.passages[:_NEUTRAL_PROMPTS])
+        prompts = [prompt for habit in task.targets for prompt in habit.prompts.holdout[:_TARGET_PROMPTS]]
+        openings = [Passage(tokens, 1) for tokens in tokens_of(prompts)]
         edited = [logits.cpu() for logits in logits_of(subject, openings)]
         effect = fmean(float(divergences(*pair)[0]) for pair in zip(edited, logits_of(original, openings)))
         exact = stored | {subject.engine.model.dtype} <= {torch.float32, torch.float64}
-        rounding = _QUANTISED if config.loading.quantize or None in stored else _EXACT if exact else _HALF_PRECISION
+        rounding = _QUANTISED if None in stored else _EXACT if exact else _HALF_PRECISION
         return cls(
-            evaluation.target,
-            config.target.markers,
-            config.max_new_tokens,
-            marker_rate,
+            task,
+            holdout.habits if holdout else _rates(subject, task),
             neutral,
             [logits.cpu() for logits in logits_of(original, neutral)],
             openings,
@@ -62,18 +62,26 @@ class Expectation:
 
     def check(self, exported: Engine) -> Verification:
         subject = Subject(exported)
-        outcomes = Behaviour(exported, self.markers).sample(
-            subject, self.target, self.max_new_tokens, key="target replies"
+        found, gap = _rates(subject, self.task), mean_kl(compare(subject, self.openings, self.edited_logits))
+        for name, live in self.live.items():
+            counts = [side.marker_rate * side.prompts for side in (found[name], live)]
+            # Rounding sends some replies another way, so the two counts differ like two samples.
+            if gap > self.tolerance or abs(counts[0] - counts[1]) > 2 + 3 * math.sqrt(sum(counts)):
+                raise DeburrError(
+                    "the export disagrees with the edit that was searched, and was not kept: KL between them is "
+                    f"{gap:.4g} (allowed: {self.tolerance:.4g}), and their marker rates are "
+                    f"{found[name].marker_rate:.0%} and {live.marker_rate:.0%}. The study is intact."
+                )
+        highest = max(found.values(), key=lambda one: one.rate)
+        return Verification(
+            rate=highest.rate,
+            rates={name: one.rate for name, one in found.items()},
+            marker_rate=highest.marker_rate,
+            kl=mean_kl(compare(subject, self.neutral, self.original_logits)),
+            kl_from_live_edit=gap,
         )
-        found = rates(with_copies_failed(self.target, outcomes))
-        gap = mean_kl(compare(subject, self.openings, self.edited_logits))
-        counts = [rate * len(self.target) for rate in (found.marker_rate, self.marker_rate)]
-        # Rounding sends some greedy replies another way, so the two counts differ like two samples.
-        if gap > self.tolerance or abs(counts[0] - counts[1]) > 2 + 3 * math.sqrt(sum(counts)):
-            raise DeburrError(
-                f"the export disagrees with the edit that was searched, and was not kept: KL between them is {gap:.4g} "
-                f"(allowed: {self.tolerance:.4g}), and their marker rates are {found.marker_rate:.0%} and "
-                f"{self.marker_rate:.0%}. The study is intact."
-            )
-        kl = mean_kl(compare(subject, self.neutral, self.original_logits))
-        return Verification(rate=found.rate, marker_rate=found.marker_rate, kl=kl, kl_from_live_edit=gap)
+
+
+def _rates(subject: Subject, task: Task) -> dict[str, Rates]:
+    evaluation = Evaluation(subject.engine, task, "holdout")
+    return {habit.name: rates(evaluation.draw(subject, habit)) for habit in task.targets}

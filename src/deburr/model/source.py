@@ -2,20 +2,35 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from deburr.errors import InputError
+from deburr.files import checksums
+from deburr.imports import with_local_imports
 
-# The same weights in other formats. They are neither downloaded nor exported, since they would be unedited.
-OTHER_WEIGHTS = (
+# The same weights in other formats, which are not worth downloading.
+_OTHER_WEIGHTS = (
     *("*.bin", "*.bin.index.json", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.h5.index.json", "*.msgpack"),
     *("*.msgpack.index.json", "*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "*.ot", "consolidated*.safetensors*"),
     *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "runs/*", "checkpoint-*/*"),
 )
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LOADING_FILES = (
+    *("config.json", "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece*.model", "tiktoken.model"),
+    *("*.tiktoken", "vocab.json", "vocab.txt", "merges.txt", "emoji.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_CLASS = re.compile(r'"(\w+)\.\w+"')  # as `auto_map` names one
+_LICENCE = re.compile(
+    r"(?i)([a-z0-9]+[-_ ]){0,3}(licen[cs]es?|notices?|copying|copyright|us(ag)?e[-_ ]policy|terms[-_ ]of[-_ ]use)"
+    r"([-_ ](model|code|agreement|apache|mit|[0-9.]+))*(\.(txt|md|rst|pdf|html))?"
+)
 
 
 @dataclass(frozen=True)
@@ -63,29 +78,29 @@ class ModelSource:
                 raise InputError(f"model {self.name}: its index names {file.name}, which is not in its folder")
         return files
 
-    def side_files(self) -> list[Path]:
-        """Everything that an export carries over as it is, relative to the folder."""
-        weights = set(self.weight_files())
-        files = [
-            path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file() and path not in weights
-        ]
-        return sorted(
-            file
-            for file in files
-            if not any(part.startswith(".") for part in file.parent.parts)
-            and not any(fnmatch(file.as_posix(), pattern) for pattern in OTHER_WEIGHTS)
-        )
+    def loading_files(self) -> list[str]:
+        """What `transformers` reads beside the weights, by names relative to the folder."""
+        patterns = _LOADING_FILES if (self.folder / _SINGLE).exists() else (*_LOADING_FILES, _INDEX)
+        files = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
+        settings = [self.read_json(path.name) for path in files if path.name.endswith("config.json")]
+        for module in set(
+            _CLASS.findall(json.dumps([one.get("auto_map") for one in settings if isinstance(one, dict)]))
+        ):
+            code = self.folder / f"{module}.py"
+            files += with_local_imports(code, self.folder) if code.is_file() else []
+        return sorted({path.relative_to(self.folder).as_posix() for path in files})
+
+    def licence_files(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file() and _LICENCE.fullmatch(path.name))
 
     def weights_digest(self) -> str:
         """The same for the same weights, wherever they lie."""
-        return hashlib.sha256("".join(map(self._digest, self.weight_files())).encode()).hexdigest()
-
-    def _digest(self, file: Path) -> str:
-        blob = file.resolve()
-        if self.revision and blob.parent.name == "blobs" and len(blob.name) == 64:
-            return blob.name  # the Hub cache names large files by their SHA-256
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        blobs = [file.resolve() for file in self.weight_files()]
+        # The Hub cache names large files by their SHA-256.
+        named = self.revision and all(blob.parent.name == "blobs" and len(blob.name) == 64 for blob in blobs)
+        return hashlib.sha256(
+            "".join([blob.name for blob in blobs] if named else checksums(blobs)).encode()
+        ).hexdigest()
 
 
 def _advice(files: list[str]) -> str:
@@ -102,7 +117,7 @@ def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import errors, list_repo_files, snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=list(OTHER_WEIGHTS)))
+        folder = Path(snapshot_download(name, revision=revision, ignore_patterns=list(_OTHER_WEIGHTS)))
         if not any(folder.glob("*.safetensors")):
             raise InputError(f"model {name} has no {_SINGLE}. {_advice(list_repo_files(name, revision=revision))}")
     except errors.GatedRepoError as error:

@@ -1,66 +1,135 @@
 """Reading and checking everything a run is given, before any long work."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from deburr.config import Config
+from deburr.config import Config, PromptSource
+from deburr.data.chat import Chat
+from deburr.data.conversation import Conversation
+from deburr.data.encoded import Prompts, encode_sets, tokens_of
+from deburr.data.sets import Sets, arrange, sources_of
+from deburr.data.sources import read_source
+from deburr.engine import Engine
+from deburr.errors import InputError
+from deburr.export.folder import require_adapter_possible
+from deburr.measure.answers import detect_reply_prefix
+from deburr.measure.scorers import Scorer
+from deburr.model.fingerprint import fingerprint
+from deburr.model.loading import context_length, load_config, load_tokenizer
 from deburr.model.source import ModelSource
-from deburr.prompts.sources import PromptSets, named_sources, read_sets
-from deburr.scorers.plugins import Plugin
-from deburr.study import definition
+from deburr.pipeline.model import Model
+from deburr.study import format1
+from deburr.study.definition import (
+    Definition,
+    Settings,
+    contents_of,
+    described,
+    habits_of,
+    library_versions,
+    scorers_of,
+)
+from deburr.study.stages import DEFINITION, PROMPTS, Stages
 
 log = logging.getLogger(__name__)
+_PREFIX_SAMPLE = 12
 
 
 @dataclass(frozen=True)
 class Inputs:
     config: Config
     source: ModelSource
-    sets: PromptSets | None  # None if the files are gone and the study's stored prompts stand in
-    plugins: list[Plugin]
+    conversations: dict[str, list[Conversation]]  # by source; a study that resumes may have lost some files
+    scorers: list[Scorer]
+    definition: Definition
 
     @classmethod
-    def read(cls, config: Config, stored: dict[str, Any] | None = None) -> "Inputs":
-        """`stored` is the definition of the study being resumed."""
-        paths = [source.path for source in named_sources(config).values() if source.path is not None]
-        gone = stored is not None and any(not path.exists() for path in paths)
-        if gone:
-            log.info("A prompt file is gone, so the study goes on with its stored prompts")
-        sets = None if gone else read_sets(config)
-        plugins = [Plugin(spec) for spec in config.scorers]
+    def read(cls, config: Config, stages: Stages | None = None) -> "Inputs":
+        """With the stages of a study that has begun, refuses whatever has changed since."""
+        stored = stages.get(DEFINITION) if stages else None
+        sources, conversations = sources_of(config.prompt_sets), {}
+        for name, source in sources.items():
+            if stored and source.path is not None and not source.path.exists():
+                log.warning("%s is gone, so the study goes on with its stored prompts of %s", source.path, name)
+            else:
+                conversations[name] = read_source(source)
+        scorers = [Scorer(spec) for spec in config.scorers]
         # A branch on the Hub may have moved since the study began.
-        same_model = stored is not None and stored["config"]["model"] == config.model
-        revision = config.revision or (stored["revision"] if stored and same_model else None)
-        return cls(config, ModelSource.find(config.model, revision), sets, plugins)
+        pinned = stored.revision if stored and stored.model_name == config.model else None
+        model = ModelSource.find(config.model, config.revision or pinned)
+        if config.export.format == "lora":
+            require_adapter_possible(model)
+        inputs = cls(config, model, conversations, scorers, _definition(config, stored, model, sources, conversations))
+        if stages and stored:
+            return inputs.resuming(stages)
+        inputs.encoded  # noqa: B018 - needs only the tokenizer, so a long prompt is refused before the weights load
+        return inputs
 
-    def require_same_as(self, stored: dict[str, Any], dtype: str | None = None) -> Config:
-        """Returns the config, with the dtype that the study settled on. `dtype` is that of a model already loaded."""
-        config = (
-            self.config.model_copy(update={"dtype": stored["dtype"]}) if self.config.dtype == "auto" else self.config
+    def resuming(self, stages: Stages) -> "Inputs":
+        stored, now = stages.require(DEFINITION), self.definition
+        if stored.begun_in_format == 1:  # it kept no digest of each source
+            prompts, sources = stages.get(PROMPTS), sources_of(self.config.prompt_sets)
+            same = [
+                name
+                for name, read in self.conversations.items()
+                if prompts is None or format1.same_prompts(prompts, name, read, sources[name].suffix)
+            ]
+            stored = stored.model_copy(update={"prompts": {name: now.prompts[name] for name in same}})
+        stored.require_same(now, self.config.output, shared=self.config.study.storage is not None)
+        return replace(self, definition=stored)
+
+    @cached_property
+    def sets(self) -> Sets:
+        if gone := sources_of(self.config.prompt_sets).keys() - self.conversations.keys():
+            raise InputError(f"the study has not stored its prompts yet, so it needs the file of {min(gone)}")
+        settings = self.definition.settings
+        return arrange(self.config.prompt_sets, self.conversations, settings.system_prompt, settings.seed)
+
+    @cached_property
+    def encoded(self) -> Prompts:
+        trusted, settings = self.config.loading.trust_remote_code, self.definition.settings
+        context, chat = context_length(load_config(self.source, trusted)), Chat(load_tokenizer(self.source, trusted))
+        return encode_sets(chat, self.sets.splits, settings.reply_prefix or "", settings.max_new_tokens, context)
+
+    def model(self) -> Model:
+        settings = self.definition.settings
+        loading = self.config.loading.model_copy(update=settings.loading)
+        return Model(self.source, settings.dtype, loading, self.config.batching)
+
+    def prompts(self, engine: Engine) -> Prompts:
+        """Each ends where the model's answer starts."""
+        settings, task = self.definition.settings, self.definition.task(self.encoded, self.config.goals)
+        if settings.reply_prefix is not None:
+            return self.encoded
+        sets = [*(habit.prompts.fit for habit in task.targets), task.neutral.fit]
+        sample = [prompt for some in sets for prompt in some[:: max(len(some) // _PREFIX_SAMPLE, 1)][:_PREFIX_SAMPLE]]
+        prefix = detect_reply_prefix(
+            engine, tokens_of(sample), lambda text: any(habit.detector.find("", text).shown for habit in task.targets)
         )
-        current = self._defining()
-        parts = ("settings", "model", "sources" if self.sets is None else "prompts")
-        before, now = (
-            {key: value for part in parts for key, value in side[part].items()} for side in (stored, current)
-        )
-        before["dtype"], now["dtype"] = stored["dtype"], dtype or config.dtype
-        definition.require_unchanged(before, now, config.output, shared=config.study.storage is not None)
-        return config
+        if not prefix:
+            return self.encoded
+        log.info("Scoring starts after the reply prefix %r", prefix)
+        return encode_sets(engine.chat, self.sets.splits, prefix, settings.max_new_tokens, engine.context_length)
 
-    def definition(self, dtype: str) -> dict[str, Any]:
-        return self._defining() | {
-            "dtype": dtype,
-            "revision": self.source.revision,
-            "public_name": self.source.public_name,
-            "libraries": definition.library_versions(),
-            "config": self.config.model_dump(mode="json", exclude={"study", "batching", "output", "scorers"}),
-        }
 
-    def _defining(self) -> dict[str, Any]:
-        return {
-            "settings": definition.settings_of(self.config, self.plugins),
-            "model": definition.model_of(self.source),
-            "sources": definition.sources_of(self.config),
-            "prompts": definition.contents_of(self.sets or {}),
-        }
+def _definition(
+    config: Config,
+    stored: Definition | None,
+    model: ModelSource,
+    sources: dict[str, PromptSource],
+    conversations: dict[str, list[Conversation]],
+) -> Definition:
+    generation = "generation_config.json"
+    deployed = model.read_json(generation) if (model.folder / generation).exists() else {}
+    return Definition(
+        settings=Settings.of(config, stored.settings if stored else None, deployed),
+        habits=habits_of(config, stored),
+        scorers=scorers_of(config),
+        model=fingerprint(model),
+        sources={name: described(source) for name, source in sources.items()},
+        prompts={name: contents_of(name, read) for name, read in conversations.items()},
+        model_name=config.model,
+        public_name=model.public_name,
+        revision=model.revision,
+        libraries=library_versions(),
+    )

@@ -1,91 +1,127 @@
 """`deburr check` and `deburr evaluate`: measurements that store nothing."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deburr.config import Config
-from deburr.edit import Subject
+from deburr.config import Config, set_name
+from deburr.data.encoded import tokens_of
+from deburr.decoding import Decoding
+from deburr.edit.live import Subject
+from deburr.edit.space import first_edited_layer
 from deburr.errors import InputError
-from deburr.evaluation import Encoded, Evaluation
-from deburr.export.folder import require_ours
-from deburr.files import require_creatable
+from deburr.fit.fitter import GROUP
+from deburr.habits.markers import Markers
+from deburr.measure.baseline import measure_original
+from deburr.measure.evaluation import Evaluation
+from deburr.measure.holdout import score_holdout
 from deburr.model.source import ModelSource
+from deburr.pipeline.exporting import destination_in
 from deburr.pipeline.inputs import Inputs
-from deburr.pipeline.preparation import measure_baseline
-from deburr.pipeline.running import export_folder
-from deburr.pipeline.workshop import Workshop, require_prompts_fit
 from deburr.results import Baseline, Holdout
+from deburr.study.output import earlier_result, require_usable
 
-_TIMED_PROMPTS = 32
+_CONTEXT = 30  # characters on each side of a match
 # A default study, in full trials: the fit, the holdout and export, and each raced trial on average.
 _FIT_STEP, _FINISH, _RACED_TRIAL, _SURVEYS = 0.15, 6.0, 0.12, 4
 
 
 @dataclass(frozen=True)
+class MarkerUse:
+    marker: str
+    replies: int
+    match: tuple[str, str, str] | None  # the first one, between the text before and after it
+
+
+@dataclass(frozen=True)
 class Preflight:
     counts: dict[str, int]
+    notes: list[str]
     rendered: str
     path: str
     dtype: str
     device: str
+    decoding: Decoding
     edited: list[str]
     baseline: Baseline
+    markers: dict[str, list[MarkerUse]]  # by prompt set
     weight_bytes: int
-    peak_bytes: int
+    trial_bytes: int
+    fit_bytes: int | None
     free_bytes: int
     trial_seconds: float
     study_seconds: float
 
 
 def check(config: Config) -> Preflight:
-    inputs = Inputs.read(config)
-    require_creatable(config.output)
-    require_ours(export_folder(config), inputs.source)
-    workshop, prompts = _load(inputs)
-    engine, placements = workshop.engine, workshop.placements(required=config.export.format == "merged")
-    baseline = Baseline(**measure_baseline(workshop, config, prompts)["scores"])
-    target = prompts.tokens["target.search"]
-    started = time.monotonic()
-    engine.generate(prompts.tokens["neutral.search"][:_TIMED_PROMPTS], config.max_new_tokens)
-    trial = (time.monotonic() - started) * len(target) / min(_TIMED_PROMPTS, len(prompts.tokens["neutral.search"]))
-    first = int(config.search.first_layer * (workshop.writers[-1].layer + 1))
-    edited = [writer for writer in workshop.writers if writer.layer >= first]
-    fit = config.search.fit_steps * _FIT_STEP * 100 / len(target) * (config.search.method == "fitted")
-    surveys = min(_SURVEYS, config.study.trials)
-    cache = sum(len(prompt) + config.max_new_tokens for prompt in target) * engine.footprint.per_token
+    require_usable(config.output)
+    inputs, earlier = Inputs.read(config), earlier_result(config.output)
+    model, settings = inputs.model(), inputs.definition.settings
+    destination_in(config, model, lambda: earlier.trials if earlier else []).require_replaceable()
+    engine, sites = model.engine, model.sites(must_merge=config.export.format == "merged")
+    prompts = inputs.prompts(engine)
+    task = inputs.definition.task(prompts, config.goals)
+    baseline = measure_original(engine, task, inputs.scorers).scores
+    evaluation, markers, started = Evaluation(engine, task, "search"), {}, time.monotonic()
+    for habit in task.habits:
+        name, answers = (
+            set_name(habit.name, habit.stays),
+            evaluation.answers(Subject(engine), tokens_of(habit.prompts.search)),
+        )
+        markers[name] = [_use_of(marker, answers) for marker in inputs.definition.habits[name].markers]
+    trial = time.monotonic() - started
+    target = [prompt.tokens for habit in task.targets for prompt in habit.prompts.search]
+    layers, fitted = sites[-1].layer + 1, settings.search.method == "fitted"
+    first = first_edited_layer(settings.search, layers)
+    fit_lengths = [len(prompt.tokens) for splits in prompts.sets.values() for prompt in splits.fit]
+    group = [length + settings.search.kl_tokens for length in sorted(fit_lengths)[-2 * GROUP :]]
+    fit_bytes = engine.gradient_bytes(group, [settings.search.kl_tokens] * len(group), layers - first)
+    fit = settings.search.fit_steps * _FIT_STEP * 100 * len(task.targets) / len(target) * fitted
+    surveys, used = min(_SURVEYS, config.study.trials), engine.planner.used_bytes()
+    raced = (config.study.trials - surveys) * (_RACED_TRIAL if config.study.racing else 1)
     return Preflight(
-        counts={name: len(tokens) for name, tokens in prompts.tokens.items()},
+        counts={
+            f"{name}.{split}": len(some) for name, sets in prompts.sets.items() for split, some in vars(sets).items()
+        },
+        notes=inputs.sets.notes,
         rendered=engine.tokenizer.decode(target[0]),
         path=engine.path,
-        dtype=workshop.dtype,
+        dtype=model.settled_dtype,
         device=str(engine.device),
-        edited=[name for writer in edited for name in placements.get(writer.name, [writer.name])],
+        decoding=settings.drawn,
+        edited=[name for site in sites if site.layer >= first for name in site.tensors or [site.name]],
         baseline=baseline,
+        markers=markers,
         weight_bytes=engine.model.get_memory_footprint(),
-        peak_bytes=engine.planner.used_bytes() + cache,
+        trial_bytes=used + sum(len(tokens) + settings.max_new_tokens for tokens in target) * engine.footprint.per_token,
+        fit_bytes=used + fit_bytes if fitted else None,
         free_bytes=engine.planner.headroom(),
         trial_seconds=trial,
-        study_seconds=trial
-        * (fit + _FINISH + surveys + (config.study.trials - surveys) * (_RACED_TRIAL if config.study.racing else 1)),
+        study_seconds=trial * (fit + _FINISH + surveys + raced),
     )
 
 
 def evaluate(config: Config, candidate: str) -> Holdout:
     """Scores another checkpoint on the holdout, against the config's model. Both are loaded at once."""
     inputs, source = Inputs.read(config), ModelSource.find(candidate)
-    workshop, prompts = _load(inputs)
-    other = Workshop.load(config.model_copy(update={"dtype": workshop.dtype}), source).engine
-    original = workshop.engine
+    model = inputs.model()
+    original, other = model.engine, model.other(source).engine
     if (
         other.tokenizer.get_vocab() != original.tokenizer.get_vocab()
         or other.footprint.per_logits_row != original.footprint.per_logits_row
     ):
         raise InputError(f"model {candidate} has another vocabulary than {config.model}, so they cannot be compared")
-    return Evaluation(original, config, prompts, "holdout", inputs.plugins).in_depth(Subject(other))
+    task = inputs.definition.task(inputs.prompts(original), config.goals)
+    holdout = score_holdout(original, Subject(other), task, inputs.scorers)
+    return holdout.model_copy(update={"warnings": inputs.sets.notes + holdout.warnings})
 
 
-def _load(inputs: Inputs) -> tuple[Workshop, Encoded]:
-    assert inputs.sets is not None
-    require_prompts_fit(inputs.config, inputs.source, inputs.sets)
-    workshop = Workshop.load(inputs.config, inputs.source)
-    return workshop, workshop.encode(inputs.sets, inputs.config)
+def _use_of(marker: str, answers: Sequence[str]) -> MarkerUse:
+    alone = Markers([marker])
+    found = [(answer, spans[0]) for answer in answers if (spans := alone.find("", answer).spans)]
+    if not found:
+        return MarkerUse(marker, 0, None)
+    text, (start, end) = found[0]
+    return MarkerUse(
+        marker, len(found), (text[:start][-_CONTEXT:], text[start:end][: 2 * _CONTEXT], text[end:][:_CONTEXT])
+    )

@@ -2,16 +2,15 @@
 
 import logging
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from deburr.batching import Attempt
-from deburr.config import Config
-from deburr.errors import InputError
 from deburr.observer import Observer
-from deburr.pipeline.stored import BASELINE, FIT, StoredStudy
-from deburr.results import RESULT_FILE, BatchEvent, DamagedResult, Result, Selected, Verification, pareto_front, select
-from deburr.study.store import Store
+from deburr.results import BatchEvent, Result
+from deburr.study.databases import Database
+from deburr.study.output import earlier_result, write_result
 
 log = logging.getLogger(__name__)
 _EVENTS_KEPT = 400
@@ -20,34 +19,25 @@ _ALWAYS_WRITTEN = 300  # trials
 
 
 class Progress:
-    def __init__(self, config: Config, store: Store, study: StoredStudy, observer: Observer) -> None:
-        self._config, self._store, self._study, self._observer = config, store, study, observer
+    """`outcome()` gives the result as it stands, but for the phase and the batches."""
+
+    def __init__(self, output: Path, database: Database, outcome: Callable[[], Result], observer: Observer) -> None:
+        self._output, self._database, self._outcome, self._observer = output, database, outcome, observer
         self._phase, self._next_write = "starting", 0.0
         self._sizes: dict[str, int] = {}
-        self.started = False
-        self.earlier = self._on_disk()
-        self._batches = list(self.earlier.batches) if self.earlier else []
+        earlier = earlier_result(output)
+        self._batches = list(earlier.batches) if earlier else []
 
-    def start(self) -> None:
-        """From here on the output folder holds this study, and result.json may be written."""
-        known = len(self.earlier.trials) if self.earlier else 0
-        if len(self._store.records()) < known:
-            raise InputError(
-                f"{self._config.output / RESULT_FILE} lists {known} trials that the study's storage does not have. "
-                "Restore its database or study.storage, or use another output."
-            )
-        self.started = True
-
-    def phase(self, name: str) -> None:
-        self._phase = name
+    def phase(self, name: str) -> Result:
         log.info("%s", name.capitalize())
-        self._observer.phase(name)
-        if self.started:
-            self.publish()
-            return
-        with self._store.database.lock("result"):  # there is no study yet, but `status` should show the phase
-            if (written := self._on_disk()) is None or written.baseline is None:
-                self._outline().write(self._config.output)
+        return self._enter(name)
+
+    @contextmanager
+    def interlude(self, name: str) -> Iterator[None]:
+        before = self._phase
+        self.phase(name)
+        yield
+        self._enter(before)
 
     def batch(self, attempt: Attempt) -> None:
         self._observer.batch(attempt)
@@ -55,9 +45,8 @@ class Progress:
         if not attempt.fitted or self._sizes.get(call) != attempt.size:
             self._batches.append(BatchEvent(time=time.time(), call=call, size=attempt.size, fitted=attempt.fitted))
             if len(self._batches) > _EVENTS_KEPT:  # thin out the routine ones, and keep the whole time span
-                self._batches = [event for i, event in enumerate(self._batches) if i % 2 or not event.fitted][
-                    -_EVENTS_KEPT:
-                ]
+                thinned = [event for index, event in enumerate(self._batches) if index % 2 or not event.fitted]
+                self._batches = thinned[-_EVENTS_KEPT:]
         self._sizes[call] = attempt.size
 
     def trial_done(self, number: int) -> None:
@@ -67,51 +56,16 @@ class Progress:
             self._next_write = started + (time.monotonic() - started) / _WRITING_SHARE
 
     def publish(self) -> Result:
-        with self._store.database.lock("result"):
-            result = self._assemble()
-            result.write(self._config.output)
+        with self._database.lock("result"):
+            result = self._outcome().model_copy(update={"phase": self._phase, "batches": list(self._batches)})
+            # Before its study has begun a worker knows only its phase, which must not replace another's results.
+            if result.baseline is None and (earlier := earlier_result(self._output)) and earlier.baseline:
+                return result
+            write_result(self._output, result)
         self._observer.result(result)
         return result
 
-    def _on_disk(self) -> Result | None:
-        with suppress(DamagedResult):
-            return Result.read(self._config.output) if (self._config.output / RESULT_FILE).exists() else None
-        return None
-
-    def _outline(self, **known: Any) -> Result:
-        study = self._config.study
-        return Result(
-            model=self._config.model, phase=self._phase, planned_trials=study.trials, goal_rate=study.goal_rate, **known
-        )
-
-    def _assemble(self) -> Result:
-        config, study, records = self._config, self._study, self._store.records()
-        trials = [record.trial for record in records if record.trial.state != "failed"]
-        best, goal = select(trials, config.study.goal_rate), config.study.goal_rate
-        selected = None
-        if best is not None:
-            verified = self._store.note(f"verified-{best.number}-{config.export.format}")
-            selected = Selected(
-                **dict(best),
-                goal_met=best.objectives[0] <= goal,
-                holdout=study.holdout(best.number),
-                verification=verified and Verification(**verified),
-            )
-        prepared = bool(records) or study.artifacts.get(FIT) is not None
-        baseline = study.baseline if prepared or study.artifacts.get(BASELINE) else None
-        notes = [study.why_unfitted] if prepared and study.why_unfitted else []
-        notes += [
-            f"The original itself keeps {name} on only {rate:.0%} of its prompts, under its min_rate."
-            for name, rate in (baseline.keep if baseline else {}).items()
-            if rate < config.keeps[name].min_rate
-        ]
-        return self._outline(
-            baseline=baseline,
-            trials=trials,
-            failed=[record.trial for record in records if record.trial.state == "failed"],
-            front=pareto_front(trials),
-            selected=selected,
-            notes=notes,
-            trial_seconds={record.trial.number: record.seconds for record in records},
-            batches=self._batches,
-        )
+    def _enter(self, name: str) -> Result:
+        self._phase = name
+        self._observer.phase(name)
+        return self.publish()

@@ -2,21 +2,19 @@
 
 from pathlib import Path
 
-from deburr.files import write_atomically
-from deburr.pipeline.stored import StoredStudy
+from deburr.pipeline.saved import SavedStudy
 from deburr.report.page import render
-from deburr.results import Result
-from deburr.study.artifacts import Artifacts
-
-REPORT_FILE = "report.html"
+from deburr.study.output import write_report
+from deburr.study.stages import SITES, directions_of
 
 
-def write_report(output: Path) -> Path:
-    result, study = Result.read(output), StoredStudy(Artifacts(output))
-    strengths = {}
-    if result.selected is not None:
-        edit = study.space.projections(result.selected.params, study.space.fit)
-        strengths = {(s.kind, s.layer): float(edit[s.name].strength) for s in study.space.sites if s.name in edit}
-    page = render(result, study.definition["public_name"], study.definition["settings"], study.directions, strengths)
-    write_atomically(output / REPORT_FILE, page.encode())
-    return output / REPORT_FILE
+def report(output: Path) -> Path:
+    study, strengths = SavedStudy.read(output), {}
+    if study.result.selected is not None:
+        edit = study.edit(study.result.selected).projections
+        sites = [site for site in study.stages.require(SITES) if site.name in edit]
+        strengths = {(site.kind, site.layer): float(edit[site.name].strengths.max()) for site in sites}
+    targets = [spec for spec in study.definition.habits.values() if spec.remove]
+    directions = {spec.name: study.stages.require(directions_of(number)) for number, spec in enumerate(targets)}
+    markers = {spec.name: spec.markers for spec in targets}
+    return write_report(output, render(study.result, study.definition.public_name, markers, directions, strengths))

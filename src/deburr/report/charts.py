@@ -10,8 +10,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from deburr.directions import Directions
-from deburr.results import Result
+from deburr.edit.directions import Directions
+from deburr.results import Result, shortfall
 
 _BLUE, _ORANGE, _GREY, _RED = "#2463a6", "#d9730d", "#9aa3ad", "#c0392b"
 _STYLE: Any = {
@@ -43,7 +43,8 @@ class Charts:
     def front(self, result: Result) -> None:
         complete = [trial for trial in result.trials if trial.state == "complete"]
         front = sorted((t.objectives[1], t.objectives[0]) for t in complete if t.number in result.front)
-        with self._axes("front", "KL on neutral prompts", "rate on target prompts") as axes:
+        rate = "the highest habit's rate" if len(result.goals) > 1 else "rate on target prompts"
+        with self._axes("front", "KL on neutral prompts", rate) as axes:
             for label, marker, eligible in (("complete", "o", True), ("breaks a constraint", "x", False)):
                 if points := [(trial.kl, trial.rate) for trial in complete if trial.eligible == eligible]:
                     axes.scatter(*zip(*points), s=22, marker=marker, color=_GREY, label=label)
@@ -61,7 +62,8 @@ class Charts:
                 )
             if result.baseline is not None:
                 axes.scatter(0, result.baseline.rate, marker="s", color="black", label="original")
-            axes.axhline(result.goal_rate, color=_RED, linestyle=":", label="goal")
+            for number, goal in enumerate(set(result.goals.values())):
+                axes.axhline(goal, color=_RED, linestyle=":", label=None if number else "goal")
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
             axes.xaxis.set_major_locator(MaxNLocator(5))
 
@@ -72,7 +74,7 @@ class Charts:
                 trials = [trial for trial in result.trials if trial.state == state and trial.objectives]
                 if points := [(clock[t.number], t.objectives[1]) for t in trials if "margin" not in t.constraints]:
                     axes.scatter(*zip(*points), s=14, color=colour, label=label)
-            met = [trial for trial in result.trials if trial.eligible and trial.objectives[0] <= result.goal_rate]
+            met = [trial for trial in result.trials if trial.eligible and not shortfall(trial.rates, result.goals)]
             if met:
                 best = list(accumulate((trial.objectives[1] for trial in met), min))
                 times = [*(clock[trial.number] for trial in met), max(clock.values())]
@@ -92,15 +94,17 @@ class Charts:
             axes.set_xlim(-0.7, layers - 0.3)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
-    def separation(self, directions: Directions) -> None:
+    def separation(self, by_habit: Mapping[str, Directions]) -> None:
         with self._axes("separation", "layer", "gap, in standard deviations") as axes:
-            axes.plot(directions.separation.tolist(), "o-", color=_BLUE, markersize=4)
+            for name, directions in by_habit.items():
+                axes.plot(directions.separation.tolist(), "o-", markersize=4, label=name if len(by_habit) > 1 else None)
             axes.set_ylim(bottom=0)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        name, directions = next(iter(by_habit.items()))
         with self._axes(
             "projection", f"along the direction, at layer {directions.best_layer}", "largest other variation"
         ) as axes:
-            axes.scatter(*directions.target_points.T.tolist(), s=12, alpha=0.7, color=_ORANGE, label="target")
+            axes.scatter(*directions.target_points.T.tolist(), s=12, alpha=0.7, color=_ORANGE, label=name)
             axes.scatter(*directions.neutral_points.T.tolist(), s=12, alpha=0.7, color=_BLUE, label="neutral")
 
     def batches(self, result: Result) -> None:

@@ -1,11 +1,11 @@
-"""The page around the charts. Jinja escapes every value but the charts, which hold no user text."""
+"""The page around the charts. Jinja escapes every value but the charts, where Matplotlib does."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from deburr.directions import Directions
+from deburr.edit.directions import Directions
+from deburr.ownership import BLANK_SEAL
 from deburr.report.charts import Charts
 from deburr.results import Result
 
@@ -13,18 +13,18 @@ from deburr.results import Result
 def render(
     result: Result,
     model: str,
-    settings: Mapping[str, Any],
-    directions: Directions,
+    markers: Mapping[str, list[str]],
+    directions: Mapping[str, Directions],
     strengths: Mapping[tuple[str, int], float],
 ) -> str:
     charts = Charts()
     charts.front(result)
     charts.progress(result)
-    charts.strengths(strengths, len(directions.basis))
+    charts.strengths(strengths, len(next(iter(directions.values())).basis))
     charts.separation(directions)
     charts.batches(result)
     environment = Environment(loader=PackageLoader("deburr.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {"percent": "{:.0%}".format, "kl": "{:.4f}".format}
     return environment.get_template("page.html").render(
-        result=result, model=model, markers=settings["target.markers"], charts=charts.svg
+        result=result, model=model, markers=markers, seal=BLANK_SEAL, charts=charts.svg
     )

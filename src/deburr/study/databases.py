@@ -20,18 +20,25 @@ from optuna.storages import RDBStorage
 from sqlalchemy import text
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
+from deburr.config import Study
 from deburr.errors import DeburrError, InputError
+from deburr.study.output import DATABASE_FILE
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
-DATABASE_FILE = "study.db"
 _POLL_SECONDS = 0.05
 _OUTAGE_SECONDS = 900
 _FIRST_CONTACT_SECONDS = 8
 
 
+def open_database(output: Path, settings: Study) -> "Database":
+    return PostgreSQL(settings.storage.get_secret_value(), settings.name) if settings.storage else Database(output)
+
+
 class Database:
     """SQLite in the output folder, with file locks."""
+
+    study_name = Study().name
 
     def __init__(self, output: Path) -> None:
         self._file, self._locks = output / DATABASE_FILE, output / ".locks"
@@ -103,7 +110,7 @@ class PostgreSQL(Database):
             self._url.database or ""
         ):  # the rest of a password, which errors would show
             raise InputError("study.storage: write @ in a password as %40, and / as %2F")
-        self._name, self._reached = study_name, False
+        self.study_name, self._reached = study_name, False
         # Keep-alives make each side notice within a minute that the other's machine has vanished.
         self._options = {
             "pool_pre_ping": True,
@@ -115,13 +122,14 @@ class PostgreSQL(Database):
             },
         }
         self._engine = sqlalchemy.create_engine(self._url, isolation_level="AUTOCOMMIT", **self._options)
-
-    def open_storage(self) -> RDBStorage:
         with self.lock("create"):
             self._execute(
                 "CREATE TABLE IF NOT EXISTS deburr_artifacts "
                 "(study text, name text, content bytea NOT NULL, PRIMARY KEY (study, name))"
             )
+
+    def open_storage(self) -> RDBStorage:
+        with self.lock("create"):
             return RDBStorage(self._url.render_as_string(hide_password=False), engine_kwargs=dict(self._options))
 
     def get(self, name: str) -> bytes | None:
@@ -134,14 +142,14 @@ class PostgreSQL(Database):
     def _execute(self, statement: str, **values: Any) -> Any:
         def run() -> Any:
             with self._engine.connect() as connection:
-                result = connection.execute(text(statement), {"study": self._name, **values})
+                result = connection.execute(text(statement), {"study": self.study_name, **values})
                 return result.scalar() if result.returns_rows else None
 
         return self.patiently(run)
 
     @contextmanager
     def try_lock(self, name: str) -> Iterator[Callable[[], Any] | None]:
-        scope = "" if name == "create" else self._name  # all studies share the tables
+        scope = "" if name == "create" else self.study_name  # all studies share the tables
         key = {"key": int.from_bytes(hashlib.sha256(f"{scope}/{name}".encode()).digest()[:8], signed=True)}
 
         def attempt() -> tuple[sqlalchemy.Connection, bool]:
@@ -189,7 +197,8 @@ class PostgreSQL(Database):
 def _driver_error(error: BaseException) -> DBAPIError:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, DBAPIError):
-        cause = cause.__cause__
+        # Optuna retries a failed read, and reports only the second failure.
+        cause = cause.__cause__ or cause.__context__
     if cause is None:
         raise error
     return cause

@@ -1,82 +1,160 @@
 """What defines a study. A change to any of it would make new trials incomparable with the stored ones."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from deburr.config import Config
+from pydantic import BaseModel
+
+from deburr.config import Config, PromptSource, Sampling, Search, set_name
+from deburr.data.conversation import Conversation
+from deburr.data.encoded import Prompts
+from deburr.decoding import Decoding
 from deburr.errors import InputError
-from deburr.model.source import ModelSource
-from deburr.prompts.sources import PromptSets, named_sources
-from deburr.scorers.plugins import Plugin
+from deburr.files import digest
+from deburr.habits.habit import Conditions, Habit, Task
+from deburr.habits.markers import Markers
+from deburr.model.fingerprint import Fingerprint
+from deburr.results import FORMAT_VERSION
 
-WEIGHTS = "the model's weights"
 _LIBRARIES = ("deburr", "torch", "transformers", "optuna", "numba")
-_SCORED_KEYS = {"seed", "system_prompt", "reply_prefix", "max_new_tokens", "search"}
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-_UNSCORED_MODEL_KEYS = ("transformers_version", "_name_or_path", "_from_model_config", "use_cache")
+_USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 50}
+_TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
+NO_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
 
 
-def digest(value: Any) -> str:
-    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
-    return "sha256:" + hashlib.sha256(content).hexdigest()
+class Settings(BaseModel, frozen=True):
+    """The keys of the config that scores depend on."""
+
+    seed: int
+    dtype: str
+    system_prompt: str
+    reply_prefix: str | None
+    max_new_tokens: int
+    decoding: Sampling
+    search: Search
+    loading: dict[str, str | None]  # only `quantize`
+
+    @classmethod
+    def of(cls, config: Config, stored: "Settings | None", generation_config: Mapping[str, Any]) -> "Settings":
+        """What the config leaves unset comes from the stored study, or else from the checkpoint and the defaults."""
+        keys: dict[str, Any] = dict.fromkeys(cls.model_fields, True) | {"loading": {"quantize"}}
+        given = config.model_dump(include=keys, exclude_unset=True, exclude_none=True)
+        values = config.model_dump(include=keys) | {"decoding": _as_deployed(generation_config)}
+        values = stored.model_dump() if stored else values
+        for key, value in given.items():
+            if (key, value) != ("dtype", "auto"):
+                values[key] = values[key] | value if isinstance(value, dict) else value
+        return cls(**values if values["decoding"]["temperature"] else values | {"decoding": NO_SAMPLING})
+
+    @property
+    def drawn(self) -> Decoding:
+        return Decoding(**dict(self.decoding), seed=self.seed)
 
 
-def settings_of(config: Config, plugins: Sequence[Plugin]) -> dict[str, Any]:
-    return config.model_dump(mode="json", include=_SCORED_KEYS) | {
-        "target.markers": sorted(config.target.markers),
-        "loading.quantize": config.loading.quantize,
-        "keep": {
-            name: {"markers": sorted(keep.markers), "min_rate": keep.min_rate} for name, keep in config.keeps.items()
-        },
-        "scorers": {
-            plugin.spec.label: plugin.spec.model_dump(mode="json", exclude={"scorer"})
-            | {"function": plugin.spec.scorer.rpartition(":")[2], "code": "sha256:" + plugin.source_digest()}
-            for plugin in plugins
-        },
+def _as_deployed(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    own = {key: generation_config[key] for key in NO_SAMPLING if generation_config.get(key) is not None}
+    own |= {"top_k": max(own["top_k"], 0)} if "top_k" in own else {}  # vLLM turns it off with -1
+    return _TRANSFORMERS_SAMPLING | own if own or generation_config.get("do_sample") else dict(_USUAL_SAMPLING)
+
+
+class HabitSpec(BaseModel, frozen=True):
+    name: str
+    markers: list[str]
+    remove: str | None = None  # None if it must stay
+    min_rate: float | None = None
+
+
+class Definition(BaseModel, frozen=True):
+    begun_in_format: int = FORMAT_VERSION
+    settings: Settings
+    habits: dict[str, HabitSpec]  # by the name of their prompt set
+    scorers: dict[str, dict[str, Any]]
+    model: Fingerprint
+    sources: dict[str, dict[str, Any]]  # without their folders
+    prompts: dict[str, str]  # a digest of each source's
+    model_name: str
+    public_name: str
+    revision: str | None
+    libraries: dict[str, str]
+    notes: list[str] = []
+
+    def task(self, prompts: Prompts, goals: Mapping[str, float]) -> Task:
+        settings, habits = self.settings, []
+        for key, spec in self.habits.items():
+            markers = Markers(spec.markers, loose=self.begun_in_format == 1)
+            goal = goals[spec.name] if spec.min_rate is None else spec.min_rate
+            habits.append(Habit(spec.name, markers, prompts.sets[key], goal, stays=spec.remove is None))
+        conditions = Conditions(
+            settings.drawn,
+            settings.max_new_tokens,
+            settings.search.kl_tokens,
+            settings.system_prompt,
+            prompts.reply_prefix,
+        )
+        return Task(habits, prompts.sets["neutral"], conditions)
+
+    def require_same(self, now: "Definition", output: Path, shared: bool) -> None:
+        """A source that `now` has no prompts for is gone, so its name and options are compared instead."""
+
+        def view(side: Definition) -> dict[str, Any]:
+            habits = {
+                key: spec.model_dump(exclude={"name"}) | {"markers": sorted(spec.markers)}
+                for key, spec in side.habits.items()
+            }
+            sources = {
+                name: {"system_prompt": source["system_prompt"]} if name in now.prompts else source
+                for name, source in side.sources.items()
+            }
+            return {
+                **side.settings.model_dump(),
+                **habits,
+                **sources,
+                **{f"the prompts of {name}": side.prompts.get(name) for name in now.prompts},
+                **{part: side.model.get(part) for part in self.model},
+                "scorers": side.scorers,
+            }
+
+        require_unchanged(view(self), view(now), output, shared)
+
+
+def habits_of(config: Config, stored: Definition | None) -> dict[str, HabitSpec]:
+    habits = {}
+    for name, target in config.targets.items():
+        earlier = stored.habits.get(set_name(name)) if stored and "remove" not in target.model_fields_set else None
+        remove = earlier.remove if earlier else target.remove
+        habits[set_name(name)] = HabitSpec(name=name, markers=list(target.markers), remove=remove)
+    return habits | {
+        set_name(name, stays=True): HabitSpec(name=name, markers=list(keep.markers), min_rate=keep.min_rate)
+        for name, keep in config.keeps.items()
     }
 
 
-def contents_of(sets: PromptSets) -> dict[str, str]:
+def scorers_of(config: Config) -> dict[str, dict[str, Any]]:
     return {
-        f"the prompts of {name}": digest([(p.text, p.system_prompt) for p in prompts]) for name, prompts in sets.items()
+        spec.label: spec.model_dump(mode="json", exclude={"scorer"}) | {"function": spec.scorer.rpartition(":")[2]}
+        for spec in config.scorers
     }
 
 
-def sources_of(config: Config) -> dict[str, Any]:
-    """The prompt sources without their folders: what can still be compared when the files are gone."""
-    return {
-        name: source.model_dump(exclude={"path"}) | {"path": source.path and source.path.name}
-        for name, source in named_sources(config).items()
-    }
+def described(source: PromptSource) -> dict[str, Any]:
+    return source.model_dump(exclude={"path"}) | {"path": source.path and source.path.name}
 
 
-def model_of(source: ModelSource) -> dict[str, str]:
-    def text(name: str) -> bytes:
-        return (source.folder / name).read_bytes() if (source.folder / name).exists() else b""
-
-    def settings(name: str) -> dict[str, Any]:
-        return source.read_json(name) if text(name) else {}
-
-    config = {key: value for key, value in settings("config.json").items() if key not in _UNSCORED_MODEL_KEYS}
-    template = text("chat_template.jinja").decode() or settings("tokenizer_config.json").get("chat_template")
-    return {
-        WEIGHTS: "sha256:" + source.weights_digest(),
-        "the model's config": digest([config, settings("generation_config.json").get("eos_token_id")]),
-        "the model's chat template": digest(template),
-        "the model's tokenizer": digest(b"".join(map(text, _TOKENIZER_FILES))),
-    }
+def contents_of(name: str, conversations: Sequence[Conversation]) -> str:
+    """The order of a source that is split by the seed does not matter."""
+    turns = [conversation.turns for conversation in conversations]
+    return digest(sorted(set(turns)) if name.endswith(".prompts") else turns)
 
 
 def library_versions() -> dict[str, str]:
     return {name: version(name) for name in _LIBRARIES}
 
 
-def require_unchanged(stored: dict[str, Any], current: dict[str, Any], output: Path, shared: bool = False) -> None:
-    changes = list(_changes(stored, json.loads(json.dumps(current)), ""))
+def require_unchanged(stored: dict[str, Any], current: dict[str, Any], output: Path, shared: bool) -> None:
+    changes = list(_changes(stored, current, ""))
     if changes:
         elsewhere = "another --output and --study.name" if shared else "another --output"
         raise InputError(

@@ -5,20 +5,23 @@ study's trials do not depend on batching or on restarts.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Sequence
-from typing import NoReturn
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from deburr.edit import Subject
-from deburr.evaluation import Evaluation
-from deburr.results import Trial, select
-from deburr.scorers.behaviour import MARKED, Outcome
-from deburr.scorers.spans import MarginProbe, margin
-from deburr.study.store import Claim, Record
+from deburr.data.encoded import tokens_of
+from deburr.edit.live import Subject
+from deburr.habits.habit import Habit
+from deburr.measure.evaluation import Evaluation
+from deburr.measure.passages import Original
+from deburr.measure.replies import MARKED, Outcome, with_copies_failed
+from deburr.measure.slips import margin
+from deburr.results import Scores, Trial, select, shortfall
+from deburr.study.trials import Claim, Record
 
-_FIRST_KL_PROMPTS, _SECOND_KL_PROMPTS = 12, 36
 _WORTHWHILE = 0.97  # of the rival's KL: a smaller gain is within the noise of the prompts chosen
 _DEARER = 0.93  # each trial that paid for its replies and still lost to the rival raises the bar by this
 _DOUBT = 1.0  # standard errors given to the trial
@@ -28,152 +31,226 @@ _MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the ha
 MARGIN = "margin"
 
 
-class _Abandoned(Exception):
-    pass
+@dataclass(frozen=True)
+class Track:
+    """What all of a study's races have in common."""
+
+    evaluation: Evaluation
+    original: Original
+    margins: Mapping[str, float]  # of the fitted edit, by habit
+    unraced: float  # so many first trials run in full
+    # Earlier trials' replies, by habit and prompt. As guesses they save time, and change nothing.
+    drafts: dict[tuple[str, int], deque[list[int]]] = field(
+        default_factory=lambda: defaultdict(partial(deque, maxlen=3))
+    )
 
 
-class Racer:
-    def __init__(self, evaluation: Evaluation, marked: Sequence[int], probe: MarginProbe | None, surveys: int) -> None:
-        """The original shows the behaviour on the `marked` prompts. The first `surveys` trials run in full."""
-        self.evaluation, self.marked, self.probe, self.surveys = evaluation, marked, probe, surveys
-        self.earlier_replies: list[deque[list[int]]] = [deque(maxlen=3) for _ in evaluation.target]
-
-    def run(self, claim: Claim, subject: Subject) -> Record:
-        race = _Race(self, claim, subject)
-        try:
-            return race.finish()
-        except _Abandoned as reason:
-            return race.abandoned(str(reason))
-
-
-class _Race:
-    def __init__(self, racer: Racer, claim: Claim, subject: Subject) -> None:
-        self._racer, self._claim, self._subject = racer, claim, subject
-        self._evaluation, config = racer.evaluation, racer.evaluation.config
-        self._goal, self._total = config.study.goal_rate, len(racer.evaluation.target)
-        self._objectives = [plugin.spec for plugin in self._evaluation.plugins if plugin.spec.role == "objective"]
-        # Nothing is known of a custom objective until the end, so any trial might be on the front.
-        self._racing = config.study.racing and claim.number >= racer.surveys and not self._objectives
-        best = select([record.trial for record in claim.earlier], self._goal) if self._racing else None
-        self._rival = next((record for record in claim.earlier if record.trial is best), None)
-        self._rival_rate, self._rival_kl = best.objectives[:2] if best else (1.0, 0.0)
-        self._allowed = math.floor(max(self._goal, self._rival_rate) * self._total + 1e-9)
-        # What the sampler is told if the trial is abandoned: the rival's scores, until something is measured.
-        self._rate, self._kl = max(self._goal, self._rival_rate), self._rival_kl
-        self._constraints: dict[str, float] = {}
-        self._margin_checked = self._replied = False
-        losses = sum(
-            record.replied
-            for record in claim.earlier
-            if best and record.trial.number > best.number and record.trial.state == "abandoned"
-        )
-        self._bar = _WORTHWHILE * _DEARER**losses
-        self._measured: dict[int, np.ndarray] = {}  # KL by neutral prompt
+@dataclass(frozen=True)
+class Race:
+    track: Track
+    subject: Subject
+    earlier: Sequence[Record]
+    racing: bool
+    rival: Record | None  # the trial that would be selected so far
 
     @property
-    def _divergences(self) -> list[np.ndarray]:
-        return [self._measured[index] for index in sorted(self._measured)]
+    def evaluation(self) -> Evaluation:
+        return self.track.evaluation
 
-    def finish(self) -> Record:
-        evaluation, subject = self._evaluation, self._subject
-        shortfall = self._margin_shortfall()
-        if shortfall > 0 and self._rival is not None:
-            self._abandon_thin(shortfall)
-        self._measure_kl(_FIRST_KL_PROMPTS)
-        if self._rival is not None:
-            self._try_telling_prompts()
-        self._measure_kl(_SECOND_KL_PROMPTS)
-        self._measure_kl(len(evaluation.divergence.passages))
-        keep = evaluation.keep_rates(subject)
-        self._constraints = {name: table.min_rate - keep[name] for name, table in evaluation.config.keeps.items()}
-        if self._racing and any(violation > 0 for violation in self._constraints.values()):
-            raise _Abandoned("breaks a [[keep]] table")
-        outcomes = self._replies()
-        scores = evaluation.scores(subject, outcomes, self._divergences, keep)
-        self._rate = scores.rate
-        if shortfall > 0 and scores.rate <= self._goal:
-            self._abandon_thin(shortfall)
-        for plugin in evaluation.plugins:
-            if plugin.spec.role == "constraint":
-                self._constraints[plugin.spec.label] = plugin.violation(scores.scores[plugin.spec.label])
-        custom = [scores.scores[spec.label] * (-1 if spec.direction == "maximize" else 1) for spec in self._objectives]
-        trial = self._trial("complete", [scores.rate, scores.kl, *custom])
-        trial = trial.model_copy(update={name: value for name, value in scores if name in Trial.model_fields})
-        failed = [index for index, outcome in enumerate(outcomes) if outcome.failure]
-        return Record(trial, prompt_kls=[float(row.mean()) for row in self._divergences], failed_prompts=failed)
+    @property
+    def slack(self) -> float:
+        """How far over its goal a habit may be, and the trial still win."""
+        return 1.0 if self.rival is None else shortfall(self.rival.rates, self.evaluation.task.goals)
 
-    def abandoned(self, reason: str) -> Record:
-        trial = self._trial("abandoned", [] if self._objectives else [self._rate, self._kl])
-        return Record(trial.model_copy(update={"reason": reason}), replied=self._replied)
+    def allowed(self, habit: Habit) -> int:
+        return math.floor((habit.goal + self.slack) * len(habit.prompts.search) + 1e-9)
 
-    def _trial(self, state: str, objectives: list[float]) -> Trial:
-        claim = self._claim
-        fields = {"number": claim.number, "params": claim.params, "constraints": self._constraints}
-        return Trial.model_validate(fields | {"state": state, "objectives": objectives})
+    @property
+    def probed(self) -> list[Habit]:
+        """The habits whose margin is checked. If the fitted edit breaks a constraint, a weaker one must be allowed."""
+        if self.earlier and self.earlier[0].trial.number == 0 and not self.earlier[0].trial.eligible:
+            return []
+        return [h for h in self.evaluation.task.targets if h.name in self.track.margins and h.goal <= _MARGIN_GOAL]
 
-    def _margin_shortfall(self) -> float:
-        probe, earlier = self._racer.probe, self._claim.earlier
-        # If the fitted edit breaks a constraint, a weaker one is the only way to respect it.
-        must_weaken = bool(earlier) and earlier[0].trial.number == 0 and not earlier[0].trial.eligible
-        if probe is None or self._goal > _MARGIN_GOAL or must_weaken:
-            return 0.0
-        self._margin_checked = True
-        return _MARGIN_KEPT - margin(self._subject, probe.spans) / max(probe.fitted, 1e-9)
 
-    def _abandon_thin(self, shortfall: float) -> NoReturn:
-        self._constraints = self._constraints | {MARGIN: shortfall}
-        raise _Abandoned("too thin a margin to carry over to other prompts")
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of a trial. Rates and KL start as the rival's, which is what the sampler hears if it ends early."""
 
-    def _measure_kl(self, count: int) -> None:
-        divergence = self._evaluation.divergence
-        total = len(divergence.passages)
-        # Spread over the file, whose first lines may all be alike.
-        order = np.random.default_rng(0).permutation(total)
-        fresh = order[len(self._measured) : count].tolist()
-        self._measured.update(zip(fresh, divergence.measure(self._subject, fresh)))
-        own = np.array([row.mean() for row in self._divergences])
-        self._kl = float(own.mean())
-        if self._rival is None:
-            return
-        rival = np.array(self._rival.prompt_kls)[sorted(self._measured)]
-        ratio, error = _ratio(own, rival, total)
-        self._kl = ratio * self._rival_kl if len(own) < total and rival.any() else self._kl
-        if self._rival_rate <= self._goal and ratio - _DOUBT * error > self._bar:
-            raise _Abandoned(f"no worthwhile gain in KL over trial {self._rival.trial.number}")
+    rates: Mapping[str, float]
+    kl: float
+    thinness: float = 0.0  # positive if its margin is too thin
+    divergences: Mapping[int, np.ndarray] = field(default_factory=dict)  # by neutral prompt
+    keep: dict[str, float] = field(default_factory=dict)
+    constraints: dict[str, float] = field(default_factory=dict)
+    outcomes: Mapping[str, list[Outcome]] = field(default_factory=dict)
+    replied: bool = False
+    scores: Scores | None = None
 
-    def _try_telling_prompts(self) -> None:
-        """The opening of the replies that failed most often so far."""
-        if self._allowed >= _TELLING_PROMPTS // 2 or self._margin_checked:  # the margin looks at the same phrases
-            return
-        failures = Counter(self._racer.marked)
-        failures.update(index for record in self._claim.earlier for index in record.failed_prompts)
-        prompts = [self._evaluation.target[index] for index, _ in failures.most_common(_TELLING_PROMPTS)]
-        tokens = min(_TELLING_TOKENS, self._evaluation.config.max_new_tokens)
-        outcomes = self._evaluation.behaviour.sample(self._subject, prompts, tokens, key="telling prompts")
+    @property
+    def prompt_kls(self) -> list[np.ndarray]:
+        return [self.divergences[index] for index in sorted(self.divergences)]
+
+
+@dataclass(frozen=True)
+class Decision:
+    evidence: Evidence
+    abandon: str | None = None  # the reason
+
+
+def _margin(race: Race, known: Evidence) -> Decision:
+    slips, fitted = race.track.original.slips, race.track.margins
+    shares = [margin(race.subject, slips[habit.name]) / max(fitted[habit.name], 1e-9) for habit in race.probed]
+    known = replace(known, thinness=_MARGIN_KEPT - min(shares, default=1.0))
+    return _unless_thin(known) if race.rival is not None else Decision(known)
+
+
+def _kl(count: int | None, race: Race, known: Evidence) -> Decision:
+    divergence, rival = race.evaluation.divergence, race.rival
+    total = len(divergence.passages)
+    # Spread over the file, whose first lines may all be alike.
+    fresh = np.random.default_rng(0).permutation(total)[len(known.divergences) : count].tolist()
+    known = replace(
+        known, divergences={**known.divergences, **dict(zip(fresh, divergence.measure(race.subject, fresh)))}
+    )
+    own = np.array([row.mean() for row in known.prompt_kls])
+    known = replace(known, kl=float(own.mean()))
+    if rival is None:
+        return Decision(known)
+    theirs = np.array(rival.prompt_kls)[sorted(known.divergences)]
+    ratio, error = _ratio(own, theirs, total)
+    if len(own) < total and theirs.any():
+        known = replace(known, kl=ratio * rival.trial.objectives[1])
+    later = (record for record in race.earlier if record.trial.number > rival.trial.number)
+    bar = _WORTHWHILE * _DEARER ** sum(record.replied and record.trial.state == "abandoned" for record in later)
+    hopeless = not race.slack and ratio - _DOUBT * error > bar
+    return Decision(known, f"no worthwhile gain in KL over trial {rival.trial.number}" if hopeless else None)
+
+
+def _telling_prompts(race: Race, known: Evidence) -> Decision:
+    """The opening of the replies that failed most often so far. A margin has looked at the same phrases."""
+    evaluation = race.evaluation
+    for habit in evaluation.task.targets:
+        if race.rival is None or race.allowed(habit) >= _TELLING_PROMPTS // 2 or habit in race.probed:
+            continue
+        shown = race.track.original.marked[habit.name]
+        failures = Counter(shown)
+        failures.update(index for record in race.earlier for index in record.failed_prompts.get(habit.name, ()))
+        prompts = [habit.prompts.search[index] for index, _ in failures.most_common(_TELLING_PROMPTS)]
+        tokens = min(_TELLING_TOKENS, evaluation.conditions.max_new_tokens)
+        outcomes = evaluation.replies_of(habit).draw(race.subject, prompts, tokens, key="telling prompts")
         marked = sum(outcome.failure == MARKED and outcome.reply.finish != "length" for outcome in outcomes)
-        if marked > self._allowed:
-            self._abandon_failing(marked / len(prompts) * len(self._racer.marked) / self._total)
+        if marked > race.allowed(habit):
+            return _failing(race, known, habit, marked / len(prompts) * len(shown) / len(habit.prompts.search))
+    return Decision(known)
 
-    def _replies(self) -> list[Outcome]:
-        earlier, failures, self._replied = self._racer.earlier_replies, 0, True
 
-        def count(index: int, outcome: Outcome) -> None:
-            nonlocal failures
-            earlier[index].append(outcome.reply.tokens)
-            failures += outcome.failure is not None
-            if failures > self._allowed:
-                self._abandon_failing(0.0)
+def _keeps(race: Race, known: Evidence) -> Decision:
+    keep = race.evaluation.keep_rates(race.subject)
+    constraints = {habit.name: habit.goal - keep[habit.name] for habit in race.evaluation.task.keeps}
+    broken = race.racing and any(violation > 0 for violation in constraints.values())
+    return Decision(replace(known, keep=keep, constraints=constraints), "breaks a [[keep]] table" if broken else None)
 
-        outcomes = self._evaluation.replies(self._subject, [list(replies) for replies in earlier], count)
-        for check in (list, self._evaluation.checked_for_nonsense):
+
+def _replies(race: Race, known: Evidence) -> Decision:
+    evaluation, known = race.evaluation, replace(known, replied=True)
+    for habit in evaluation.task.targets:
+        prompts, allowed = habit.prompts.search, race.allowed(habit)
+        drafts = [race.track.drafts[habit.name, index] for index in range(len(prompts))]
+        finished = evaluation.replies_of(habit).draw_until(
+            allowed,
+            race.subject,
+            prompts,
+            evaluation.conditions.max_new_tokens,
+            whole=bool(evaluation.scorers),
+            earlier=list(map(list, drafts)),
+            key="target replies",
+        )
+        for index, outcome in finished.items():
+            drafts[index].append(outcome.reply.tokens)
+        outcomes = list(finished.values())
+        if _failures(outcomes) > allowed:
+            return _failing(race, known, habit, 0.0)
+        for check in (partial(with_copies_failed, tokens_of(prompts)), partial(evaluation.checked_for_nonsense, habit)):
             outcomes = check(outcomes)
-            if (failed := sum(outcome.failure is not None for outcome in outcomes)) > self._allowed:
-                self._abandon_failing(failed / self._total)
-        return outcomes
+            if _failures(outcomes) > allowed:
+                return _failing(race, known, habit, _failures(outcomes) / len(prompts))
+        known = replace(known, outcomes={**known.outcomes, habit.name: outcomes})
+    return Decision(known)
 
-    def _abandon_failing(self, estimate: float) -> NoReturn:
-        self._rate = max(estimate, (self._allowed + 1) / self._total)
-        raise _Abandoned(f"more than {self._allowed} replies fail")
+
+def _scores(race: Race, known: Evidence) -> Decision:
+    evaluation = race.evaluation
+    scores = evaluation.scores(race.subject, known.outcomes, known.prompt_kls, known.keep)
+    known = replace(known, scores=scores, rates={name: found.rate for name, found in scores.habits.items()})
+    if known.thinness > 0 and not shortfall(known.rates, evaluation.task.goals):
+        return _unless_thin(known)
+    bounded = [scorer for scorer in evaluation.scorers if scorer.spec.role == "constraint"]
+    violations = {scorer.spec.label: scorer.violation(scores.scores[scorer.spec.label]) for scorer in bounded}
+    return Decision(replace(known, constraints=known.constraints | violations))
+
+
+STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
+    _margin,
+    partial(_kl, 12),
+    _telling_prompts,
+    partial(_kl, 36),
+    partial(_kl, None),
+    _keeps,
+    _replies,
+    _scores,
+)
+
+
+def run_race(track: Track, claim: Claim, subject: Subject) -> Record:
+    goals = track.evaluation.task.goals
+    custom = [scorer.spec for scorer in track.evaluation.scorers if scorer.spec.role == "objective"]
+    # Nothing is known of a custom objective until the end, so any trial might be on the front.
+    racing = claim.number >= track.unraced and not custom
+    best = select([record.trial for record in claim.earlier], goals) if racing else None
+    race = Race(track, subject, claim.earlier, racing, next((r for r in claim.earlier if r.trial is best), None))
+    assumed = {name: max(goal, best.rates[name]) if best else 1.0 for name, goal in goals.items()}
+    decision = Decision(Evidence(assumed, best.objectives[1] if best else 0.0))
+    for stage in STAGES:
+        decision = stage(race, decision.evidence)
+        if decision.abandon:
+            break
+    known = decision.evidence
+    trial = partial(Trial, number=claim.number, params=claim.params, constraints=known.constraints)
+    if decision.abandon or known.scores is None:
+        estimates = [] if custom else [max(known.rates.values()), known.kl]
+        abandoned = trial(state="abandoned", objectives=estimates, reason=decision.abandon)
+        return Record(abandoned, rates=dict(known.rates), replied=known.replied)
+    scores = known.scores
+    others = [scores.scores[spec.label] * (-1 if spec.direction == "maximize" else 1) for spec in custom]
+    shared = {name: value for name, value in scores if name in Trial.model_fields}
+    return Record(
+        trial(state="complete", objectives=[scores.rate, scores.kl, *others], rates=known.rates, **shared),
+        rates=dict(known.rates),
+        prompt_kls=[float(row.mean()) for row in known.prompt_kls],
+        failed_prompts={
+            name: [i for i, one in enumerate(found) if one.failure] for name, found in known.outcomes.items()
+        },
+    )
+
+
+def _unless_thin(known: Evidence) -> Decision:
+    if known.thinness <= 0:
+        return Decision(known)
+    thin = replace(known, constraints=known.constraints | {MARGIN: known.thinness})
+    return Decision(thin, "too thin a margin to carry over to other prompts")
+
+
+def _failing(race: Race, known: Evidence, habit: Habit, estimate: float) -> Decision:
+    allowed = race.allowed(habit)
+    rates = {**known.rates, habit.name: max(estimate, (allowed + 1) / len(habit.prompts.search))}
+    return Decision(
+        replace(known, rates=rates), f"more than {allowed} replies fail" + f" on {habit.name}" * (len(rates) > 1)
+    )
+
+
+def _failures(outcomes: Sequence[Outcome]) -> int:
+    return sum(outcome.failure is not None for outcome in outcomes)
 
 
 def _ratio(own: np.ndarray, rival: np.ndarray, total: int) -> tuple[float, float]:

@@ -5,29 +5,28 @@ It is shown a bounded part of the history, so its cost does not grow, with estim
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from deburr.results import Trial
-from deburr.search.space import Space
-from deburr.study.store import Record
+from deburr.edit.space import Space
+from deburr.study.trials import Record
 
 _BEST_SHOWN, _LATEST_SHOWN = 40, 80
 _RANDOM_TRIALS = 10
 
 
 class Sampler:
-    def __init__(self, space: Space, seed: int, goal_rate: float, objectives: int) -> None:
+    def __init__(self, space: Space, seed: int, goals: Mapping[str, float], objectives: int) -> None:
         self.distributions = {name: FloatDistribution(r.low, r.high, log=r.log) for name, r in space.ranges.items()}
-        self._first, self._seed, self._goal_rate, self._objectives = space.first_trials(), seed, goal_rate, objectives
+        self._first, self._seed, self._goals, self._objectives = space.first_trials(), seed, goals, objectives
 
     def propose(self, number: int, finished: Sequence[Record], running: Sequence[dict[str, float]]) -> dict[str, float]:
         if number < len(self._first):
             return self._first[number]
-        shown = [self._as_seen(trial) for trial in self._worth_showing(finished)]
+        shown = [self._as_seen(record) for record in self._worth_showing(finished)]
         chance = random.Random(f"{self._seed}:{number}")
         taken = [record.trial.params for record in finished] + list(running)
         while True:
@@ -45,21 +44,24 @@ class Sampler:
             if params not in taken:
                 return params
 
-    def _worth_showing(self, finished: Sequence[Record]) -> list[Trial]:
-        trials = [record.trial for record in finished if record.trial.objectives]
-        older, latest = trials[:-_LATEST_SHOWN], trials[-_LATEST_SHOWN:]
-        best = sorted(older, key=lambda trial: (self._violation(trial), trial.objectives[1]))[:_BEST_SHOWN]
-        return sorted(best, key=lambda trial: trial.number) + latest
+    def _worth_showing(self, finished: Sequence[Record]) -> list[Record]:
+        records = [record for record in finished if record.trial.objectives]
+        older, latest = records[:-_LATEST_SHOWN], records[-_LATEST_SHOWN:]
+        best = sorted(older, key=lambda record: (self._violation(record), record.trial.objectives[1]))[:_BEST_SHOWN]
+        return sorted(best, key=lambda record: record.trial.number) + latest
 
-    def _violation(self, trial: Trial) -> float:
-        """Missing the goal counts as a broken constraint, which spends the search near the goal."""
-        return sum(max(value, 0) for value in (trial.objectives[0] - self._goal_rate, *trial.constraints.values()))
+    def _violation(self, record: Record) -> float:
+        """Missing a goal counts as a broken constraint, which spends the search near the goals."""
+        misses = [record.rates[name] - goal for name, goal in self._goals.items()]
+        return sum(max(value, 0) for value in (*misses, *record.trial.constraints.values()))
 
-    def _as_seen(self, trial: Trial) -> FrozenTrial:
-        rate, *others = trial.objectives
+    def _as_seen(self, record: Record) -> FrozenTrial:
         return create_trial(
-            params=trial.params,
+            params=record.trial.params,
             distributions=dict(self.distributions),
-            values=[max(rate, self._goal_rate), *others],
-            constraints={"violation": self._violation(trial)},
+            values=[
+                sum(max(record.rates[name], goal) for name, goal in self._goals.items()),
+                *record.trial.objectives[1:],
+            ],
+            constraints={"violation": self._violation(record)},
         )

@@ -1,0 +1,1 @@
+"""From files and datasets to conversations, and from those to token ids."""

@@ -1,0 +1,136 @@
+"""From a trial's parameters to its edit. A study stores each trial's edit, so all of this is free to change."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from deburr.config import Search
+from deburr.edit.directions import Directions
+from deburr.edit.projection import Edit, Projection, orthonormal
+
+Params = Mapping[str, float]
+_NEGLIGIBLE = 0.01
+_KINDS = ("attention", "mlp")
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """A writer, as far as a study needs to know it without the model."""
+
+    name: str
+    layer: int
+    branch: int
+    gain: list[float] | None = None
+    tensors: dict[str, int] | None = None  # its weights on disk and their residual axes, if they can be merged
+
+    @property
+    def kind(self) -> str:
+        return _KINDS[min(self.branch, 1)]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One row for each edited branch."""
+
+    strengths: Tensor  # [branches, habits]
+    offsets: Tensor  # [branches, habits * rank, hidden]: added to the directions
+    margins: dict[str, float] = field(default_factory=dict)  # by habit: how unlikely this edit makes its phrases
+
+
+class Space:
+    """With a fit, parameters rescale and reshape it. Without one, they draw a bell curve over the layers.
+
+    Each habit has its own directions and strengths, and they share one projection in each writer.
+    """
+
+    def __init__(
+        self, settings: Search, sites: Sequence[Site], directions: Sequence[Directions], fit: Fit | None = None
+    ) -> None:
+        self.settings, self.directions, self.fit = settings, directions, fit
+        self.layers, self.rank, self.hidden = directions[0].basis.shape
+        self.first_layer = first_edited_layer(settings, self.layers)
+        self.sites = [site for site in sites if site.layer >= self.first_layer]
+        self.branches = {
+            branch: row for row, branch in enumerate(dict.fromkeys((s.layer, s.branch) for s in self.sites))
+        }
+        self._gains = {site.name: torch.tensor(site.gain) for site in self.sites if site.gain is not None}
+        self.ranges = self._curve_ranges() if fit is None else self._fitted_ranges()
+        self.ranges |= {f"share_{habit + 1}": Range(0.6, 1 / 0.6, log=True) for habit in range(1, len(directions))}
+
+    def first_trials(self) -> list[dict[str, float]]:
+        """The best guess, a stronger one, and weaker ones that sketch the rest of the front."""
+        centre = {name: (bounds.low + bounds.high) / 2 for name, bounds in self.ranges.items()}
+        centre |= {name: 1.0 for name in centre if name.startswith("share_")}
+        if self.fit is not None:
+            return [centre | {"scale": scale} for scale in (1.0, 1.25, 0.5, 0.25)]
+        return [centre | {f"{kind}_strength": strength for kind in _KINDS} for strength in (1.0, 0.5)]
+
+    def edit(self, params: Params, fit: Fit | None = None) -> Edit:
+        """Of the space's own fit or the given one, in which it is differentiable. A missing parameter does nothing."""
+        fit, projections = fit or self.fit, {}
+        shares = torch.tensor([params.get(f"share_{habit + 1}", 1.0) for habit in range(len(self.directions))])
+        shared = params.get("direction_layer", self._shared_layer()) if self.settings.directions == "shared" else None
+        for site in self.sites:
+            row = self.branches[site.layer, site.branch]
+            basis = torch.cat([one.at(site.layer if shared is None else shared) for one in self.directions])
+            if fit is None:
+                strengths = shares * self._curve(params, site)
+                if strengths.max() < _NEGLIGIBLE:
+                    continue
+            else:
+                strengths = fit.strengths[row] * self._reshaping(params, site) * shares
+                basis = basis + params.get("refinement", 1.0) * fit.offsets[row]
+            # Behind a norm, the stream receives gain * output, so gain * direction is what must leave the output.
+            basis = basis * self._gains[site.name] if site.name in self._gains else basis
+            projections[site.name] = Projection(orthonormal(basis), strengths.repeat_interleave(self.rank))
+        return Edit(projections)
+
+    def _depth(self, site: Site) -> float:
+        return (site.layer - self.first_layer) / max(self.layers - 1 - self.first_layer, 1)
+
+    def _curve(self, params: Params, site: Site) -> float:
+        distance = (self._depth(site) - params[f"{site.kind}_centre"]) / params[f"{site.kind}_width"]
+        return params[f"{site.kind}_strength"] * math.exp(-(distance**2) / 2)
+
+    def _reshaping(self, params: Params, site: Site) -> float:
+        depth = 2 * self._depth(site) - 1
+        shape = {"balance": 1 if site.kind == "mlp" else -1, "tilt": depth, "bulge": 1 - 3 * depth**2}
+        return params.get("scale", 1.0) * math.exp(sum(params.get(name, 0.0) * value for name, value in shape.items()))
+
+    def _shared_layer(self) -> int:
+        separation = torch.stack([one.separation for one in self.directions]).sum(0)
+        return self.first_layer + int(torch.argmax(separation[self.first_layer :]))
+
+    def _fitted_ranges(self) -> dict[str, Range]:
+        ranges = {
+            "scale": Range(0.25, 2.5, log=True),
+            "balance": Range(-0.5, 0.5),
+            "tilt": Range(-0.8, 0.8),
+            "bulge": Range(-0.3, 0.3),
+        }
+        if self.settings.refine_directions:
+            ranges["refinement"] = Range(0.5, 1.5)
+        if self.settings.directions == "shared":
+            ranges["direction_layer"] = Range(self._shared_layer() - 1.5, self._shared_layer() + 1.5)
+        return ranges
+
+    def _curve_ranges(self) -> dict[str, Range]:
+        shape = {"strength": Range(0.0, 1.6), "centre": Range(0.0, 1.0), "width": Range(0.05, 1.0, log=True)}
+        ranges = {f"{kind}_{name}": bounds for kind in _KINDS for name, bounds in shape.items()}
+        if self.settings.directions == "shared":
+            ranges["direction_layer"] = Range(self.first_layer, self.layers - 1)
+        return ranges
+
+
+def first_edited_layer(settings: Search, layers: int) -> int:
+    return int(settings.first_layer * layers)

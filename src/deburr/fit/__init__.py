@@ -1,0 +1,1 @@
+"""The gradient fit of an edit. The model's weights stay as they are."""

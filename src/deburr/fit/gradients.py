@@ -1,0 +1,82 @@
+"""The gradient of a group of terms, within the memory there is."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from deburr.batching import is_out_of_memory
+from deburr.batching.planner import Finish
+from deburr.edit.live import applied
+from deburr.edit.space import Fit, Space
+from deburr.engine import Engine
+from deburr.errors import DeburrError
+from deburr.fit.losses import Term
+from deburr.measure.passages import unzipped
+from deburr.model.writers import Writer
+
+log = logging.getLogger(__name__)
+
+
+class Gradients:
+    def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space) -> None:
+        self._engine, self._writers, self._space = engine, writers, space
+        self._has_split = False
+
+    def of(self, fit: Fit, terms: Sequence[Term]) -> list[Tensor]:
+        """Of the terms' sum, for the fit's strengths and offsets.
+
+        The terms share one pass if they can. Smaller passes add up to the same gradient, but round differently,
+        so a group is split only after the caches are gone and a second try has failed too.
+        """
+        size, retried = len(terms), False
+
+        def parts() -> list[Sequence[Term]]:
+            return [terms[start : start + size] for start in range(0, len(terms), size)]
+
+        def work(_: list[int], __: int, finish: Finish) -> None:
+            finish(0, [sum(each) for each in zip(*(self._in_one_pass(fit, part) for part in parts()))])
+
+        def shrink() -> bool:
+            nonlocal size, retried
+            before, size, first, retried = size, -(-size // 2) if retried else size, not retried, True
+            return first or size < before
+
+        def estimate(_: int) -> tuple[int, int]:
+            return 0, max(self.bytes_for(part) for part in parts())
+
+        longest = max(len(term.passage.tokens) for term in terms)
+        (gradient,) = self._engine.planner.run(
+            work,
+            [1],
+            "gradients",
+            estimate=estimate if self._engine.predicts_memory else None,
+            shrink=shrink,
+            describe=lambda _: f"a sequence of {longest} tokens",
+        )
+        if size < len(terms) and not self._has_split:
+            self._has_split = True
+            log.info("Memory is short, so the fit splits its steps into passes of %d sequences", size)
+        return gradient
+
+    def bytes_for(self, terms: Sequence[Term]) -> int:
+        sequences, scored = unzipped([term.passage for term in terms])
+        return self._engine.gradient_bytes(
+            list(map(len, sequences)), scored, self._space.layers - self._space.first_layer
+        )
+
+    def _in_one_pass(self, fit: Fit, terms: Sequence[Term]) -> tuple[Tensor, ...]:
+        try:
+            with torch.enable_grad(), applied(self._space.edit({}, fit), self._writers):
+                logits = self._engine.differentiable_logits(*unzipped([term.passage for term in terms]))
+                total = torch.stack([term.loss(rows) for term, rows in zip(terms, logits)]).sum()
+                return torch.autograd.grad(total, (fit.strengths, fit.offsets))
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            reason = str(error).partition("\n")[0]
+            raise DeburrError(
+                f"the fit failed: {type(error).__name__}: {reason}\nIf this model gives no gradients, start a study "
+                'with search.method = "curve" in another output. It needs none, and disturbs the model more.'
+            ) from error

@@ -1,0 +1,40 @@
+"""What the fit minimises. Each term is a passage and a loss on its logits, so any set of them can share a pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from deburr.engine.logits import kl_divergence
+from deburr.measure.passages import Passage, Slip
+
+_KL_WEIGHT = 20.0
+_AIMED_MARGIN = 5.0  # the push on a phrase fades once its log-probability is under minus this
+
+
+@dataclass(frozen=True)
+class Term:
+    passage: Passage
+    loss: Callable[[Tensor], Tensor]
+
+
+def unlikely(slip: Slip) -> Term:
+    def loss(logits: Tensor) -> Tensor:
+        logprobs = slip.logprobs(logits)
+        push = softplus(logprobs.sum() + _AIMED_MARGIN)
+        # A reply that still opens the same way tends to find a synonym, or to loop for want of anything to say.
+        return push - torch.log1p(-0.999 * logprobs[0].exp()) if slip.opens_reply else push
+
+    return Term(slip.passage, loss)
+
+
+def still(passage: Passage, reference: Tensor) -> Term:
+    """Holds the distributions to the original's, the first of them most."""
+
+    def loss(logits: Tensor) -> Tensor:
+        drift = kl_divergence(reference, logits)
+        return _KL_WEIGHT * (drift[0] + drift.mean()) / 2
+
+    return Term(passage, loss)

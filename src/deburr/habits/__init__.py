@@ -1,0 +1,1 @@
+"""What a habit is, and how it is told in a reply."""

@@ -1,0 +1,55 @@
+"""What the unedited model does, measured before anything is stored."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from deburr.config import set_name
+from deburr.edit.live import Subject
+from deburr.engine import Engine
+from deburr.errors import InputError, NonFiniteError
+from deburr.habits.habit import Habit, Task
+from deburr.measure.answers import Answers
+from deburr.measure.evaluation import Evaluation
+from deburr.measure.passages import Original
+from deburr.measure.replies import MARKED, Outcome, rates
+from deburr.measure.scorers import Scorer, ScorerFailed
+from deburr.measure.slips import slips_in
+from deburr.results import Baseline, by_habit
+
+_MARGIN_SLIPS = 12
+_RARE = 0.02
+
+
+def measure_original(engine: Engine, task: Task, scorers: Sequence[Scorer]) -> Original:
+    """Also tries the scorers, so that a mistake in one shows before the long work."""
+    evaluation, original = Evaluation(engine, task, "search", scorers), Subject(engine)
+    outcomes, slips = {}, {}
+    for habit in task.targets:
+        found = outcomes[habit.name] = evaluation.draw(original, habit)
+        _require_shown(habit, found)
+        every = slips_in(Answers(engine), habit.prompts.search, found)
+        slips[habit.name] = every[:: max(len(every) // _MARGIN_SLIPS, 1)][:_MARGIN_SLIPS]
+    for scorer in scorers:
+        try:
+            with suppress(NonFiniteError):  # that fails only the trial that it happens in
+                scorer.score(evaluation.sample(original, outcomes))
+        except ScorerFailed as error:
+            raise InputError(f"{error} (on the original model's replies)") from error
+    return Original(
+        Baseline(
+            **by_habit({name: rates(found) for name, found in outcomes.items()}), keep=evaluation.keep_rates(original)
+        ),
+        {name: [index for index, one in enumerate(found) if one.failure == MARKED] for name, found in outcomes.items()},
+        slips,
+        list(evaluation.divergence.passages),
+    )
+
+
+def _require_shown(habit: Habit, outcomes: Sequence[Outcome]) -> None:
+    found, table = rates(outcomes), set_name(habit.name)
+    if found.marker_rate <= min(_RARE, habit.goal):
+        raise InputError(
+            f"the {table} prompts do not show the behaviour: {found.marker_rate:.0%} of {found.prompts} replies "
+            f"contain a marker, so there is nothing to remove. Check {table}.markers and the prompts. "
+            f"The first reply was {outcomes[0].answer[:200]!r}"
+        )

@@ -1,0 +1,44 @@
+"""Where a model's own replies slip into a habit, and how likely those words still are."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from deburr.data.encoded import Prompt
+from deburr.edit.live import Subject
+from deburr.measure.answers import Answers
+from deburr.measure.passages import Slip, unzipped
+from deburr.measure.replies import Outcome
+
+_LEAD_IN = 3  # tokens before the marker, where the model commits to it
+_LONGEST_MARKER = 12
+
+
+def slips_in(answers: Answers, prompts: Sequence[Prompt], outcomes: Sequence[Outcome]) -> list[Slip]:
+    return [_first_slip(answers, p.tokens, outcome) for p, outcome in zip(prompts, outcomes) if outcome.finding.spans]
+
+
+def _first_slip(answers: Answers, prompt: list[int], outcome: Outcome) -> Slip:
+    reply, opened = outcome.reply.tokens, answers.opened_by(prompt)
+    first = answers.start(opened, reply) or 0
+
+    def reaching(characters: int) -> int:
+        """The fewest tokens that spell so much of the answer."""
+        length = lambda end: len(answers.text(opened, reply[:end]).rstrip("\ufffd"))  # noqa: E731
+        return bisect_left(range(len(reply)), characters, min(first + 1, len(reply)), key=length)
+
+    begins, ends = min(outcome.finding.spans, key=lambda span: span[1])
+    begins = min(ends - len(outcome.answer[begins:ends].lstrip()), ends - 1)
+    end = reaching(ends)
+    start = max(max(reaching(begins + 1) - 1, end - _LONGEST_MARKER) - _LEAD_IN, min(first, end - 1))
+    return Slip(prompt + reply[:end], end - start, start == first)
+
+
+def margin(subject: Subject, slips: Sequence[Slip]) -> float:
+    """The mean negative log-probability of the slips: how far the model is from saying them."""
+    totals = subject.read(
+        *unzipped([slip.passage for slip in slips]),
+        lambda row, logits: float(slips[row].logprobs(logits).sum()),
+        repeated=True,
+        key="margin",
+    )
+    return -sum(totals) / len(totals)

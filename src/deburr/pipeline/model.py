@@ -1,0 +1,103 @@
+"""The base model, loaded when a stage first needs it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from deburr.batching import Attempt, BatchPlanner
+from deburr.batching.oom import release_memory
+from deburr.config import Batching, Loading
+from deburr.edit.projection import NO_EDIT, Edit
+from deburr.edit.space import Site
+from deburr.errors import InputError
+from deburr.export.checkpoint import Checkpoint
+from deburr.model.source import ModelSource
+
+# `transformers` takes seconds to import, and a merged export needs none of it.
+if TYPE_CHECKING:
+    from deburr.edit.live import Subject
+    from deburr.engine import Engine
+    from deburr.model.writers import Writer
+
+
+@dataclass
+class Model:
+    source: ModelSource
+    dtype: str
+    loading: Loading
+    batching: Batching = field(default_factory=Batching)
+    adapter: Path | None = None
+    on_attempt: Callable[[Attempt], None] | None = None
+    while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    @cached_property
+    def engine(self) -> "Engine":
+        with self.while_loading():
+            from deburr.engine import Engine
+            from deburr.model.loading import load_model, load_tokenizer, with_adapter
+
+            batching = self.batching
+            planner = BatchPlanner(batching.batch_size, batching.max_memory, batching.wait, on_attempt=self.on_attempt)
+            tokenizer = load_tokenizer(self.source, self.loading.trust_remote_code)
+            model = load_model(self.source, self.dtype, **dict(self.loading))
+            model = model if self.adapter is None else with_adapter(model, self.adapter)
+            return Engine(model, tokenizer, planner, batching.prefill_chunk)
+
+    @cached_property
+    def writers(self) -> list["Writer"]:
+        from deburr.model.writers import find_writers
+
+        return find_writers(self.engine.model, self.engine.device)
+
+    @property
+    def settled_dtype(self) -> str:
+        return str(self.engine.model.dtype).removeprefix("torch.") if self.dtype == "auto" else self.dtype
+
+    def unload(self) -> None:
+        """Frees the memory, so that another model can take its place."""
+        self.dtype = self.settled_dtype
+        for name in ("engine", "writers"):
+            vars(self).pop(name, None)
+        release_memory()
+
+    def other(self, source: ModelSource, adapter: Path | None = None) -> "Model":
+        """Another checkpoint, loaded in the same way."""
+        return replace(self, source=source, dtype=self.settled_dtype, adapter=adapter, while_loading=nullcontext)
+
+    def subject(self, edit: Edit = NO_EDIT) -> "Subject":
+        from deburr.edit.live import Subject
+
+        return Subject(self.engine, edit, self.writers)
+
+    def matrices(self, name: str) -> Iterable[Tensor]:
+        return next(writer for writer in self.writers if writer.name == name).matrices()
+
+    def unquantised_writers(self) -> list["Writer"]:
+        """An adapter is made from the original weights."""
+        if "engine" in vars(self) and not self.loading.quantize:
+            return self.writers
+        from deburr.model.loading import load_model
+        from deburr.model.writers import find_writers
+
+        self.unload()
+        model = load_model(self.source, "stored", device_map="cpu", trust_remote_code=self.loading.trust_remote_code)
+        return find_writers(model, model.device)
+
+    def sites(self, must_merge: bool) -> list[Site]:
+        """Each writer, with its place on disk if an edit can be merged there."""
+        writers = self.writers
+        try:
+            placements = Checkpoint(self.source).place(self.engine.model, writers)
+        except InputError:
+            if must_merge:
+                raise
+            placements = {}
+        return [
+            Site(w.name, w.layer, w.branch, None if w.gain is None else w.gain.tolist(), placements.get(w.name))
+            for w in writers
+        ]

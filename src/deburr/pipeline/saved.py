@@ -1,0 +1,68 @@
+"""A study as its output folder holds it, for what comes after the search. Nothing here reads the user's files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deburr.config import Loading
+from deburr.edit.projection import Edit
+from deburr.export.checkpoint import Checkpoint
+from deburr.export.manifest import StoredHabit
+from deburr.habits.habit import Task
+from deburr.model.fingerprint import base_model
+from deburr.pipeline.model import Model
+from deburr.results import Result, Trial
+from deburr.study import format1
+from deburr.study.artifacts import Artifacts
+from deburr.study.definition import Definition
+from deburr.study.stages import DEFINITION, ORIGINAL, PROMPTS, SITES, Stages, edit_of
+
+
+@dataclass(frozen=True)
+class SavedStudy:
+    result: Result
+    stages: Stages
+
+    @classmethod
+    def read(cls, output: Path) -> "SavedStudy":
+        return cls(Result.read(output), Stages(Artifacts(output)))
+
+    @property
+    def definition(self) -> Definition:
+        return self.stages.require(DEFINITION)
+
+    @property
+    def task(self) -> Task:
+        return self.definition.task(self.stages.require(PROMPTS), self.result.goals)
+
+    @property
+    def habits(self) -> list[StoredHabit]:
+        baseline = self.stages.require(ORIGINAL).scores
+        return [
+            StoredHabit(
+                name=spec.name,
+                markers=spec.markers,
+                stays=spec.remove is None,
+                goal=self.result.goals[spec.name] if spec.remove else spec.min_rate,
+                baseline_rate=baseline.habits[spec.name].rate if spec.remove else baseline.keep[spec.name],
+            )
+            for spec in self.definition.habits.values()
+        ]
+
+    def model(self, name: str | None = None, trust_remote_code: bool = False) -> Model:
+        """Whether to run a repository's code is for this user to say, not for whoever made the study."""
+        definition = self.definition
+        source = base_model(name or self.result.model, definition.revision, definition.model)
+        loading = Loading.model_validate(definition.settings.loading | {"trust_remote_code": trust_remote_code})
+        return Model(source, definition.settings.dtype, loading)
+
+    def edit(self, trial: Trial, model: Model | None = None) -> Edit:
+        """A trial of format 1 stored no norms to preserve, so those come from the model, if one is given."""
+        if trial.edit is not None:
+            return self.stages.require(edit_of(trial.number))
+        edit = format1.edit(trial.params, self.stages.artifacts)
+        if model is None or not self.definition.settings.search.preserve_norms:
+            return edit
+        on_disk, checkpoint = {site.name: site.tensors for site in self.stages.require(SITES)}, Checkpoint(model.source)
+        return edit.preserving_norms(
+            lambda name: checkpoint.matrices(tensors) if (tensors := on_disk[name]) else model.matrices(name)
+        )

@@ -1,1 +1,0 @@
-"""From prompt sources to chats to token ids."""

@@ -1,1 +1,0 @@
-"""The edits that a study may try: the gradient fit, and the parameters around it."""

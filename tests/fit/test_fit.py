@@ -1,0 +1,144 @@
+import random
+
+import pytest
+import torch
+
+import zoo
+from deburr import DeburrError, Engine
+from deburr.data.conversation import Conversation
+from deburr.data.encoded import Prompt
+from deburr.edit.live import applied
+from deburr.edit.space import Fit, Space
+from deburr.engine import Reply
+from deburr.errors import MemoryExhausted
+from deburr.fit.fitter import Fitter
+from deburr.fit.gradients import Gradients
+from deburr.fit.losses import still, unlikely
+from deburr.fit.material import hold_still, reworded
+from deburr.habits.markers import Markers
+from deburr.measure.passages import Passage, Slip
+from deburr.measure.replies import Replies
+from deburr.measure.slips import margin, slips_in
+from deburr.study.stages import FIT, ORIGINAL, SITES, directions_of
+from studies import run_study, saved, weights
+
+
+class Bench:
+    def __init__(self, file, **settings):
+        self.study = saved(file)
+        self.model, self.task, stored = self.study.model(), self.study.task, self.study.stages.require
+        search = self.study.definition.settings.search.model_copy(update=settings)
+        self.space = Space(search, stored(SITES), [stored(directions_of(0))])
+        self.slips = stored(ORIGINAL).slips["target"]
+        self.fit = Fit(stored(FIT).strengths.clone().requires_grad_(), stored(FIT).offsets.clone().requires_grad_())
+        reference = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0))
+        self.terms = [*map(unlikely, self.slips), *(still(Passage([1, 7, 30 + n, 8], 2), reference) for n in range(5))]
+        self.gradients = Gradients(self.model.engine, self.model.writers, self.space)
+
+
+@pytest.fixture
+def bench(finished):
+    return Bench(finished[0])
+
+
+def test_the_gradient_is_that_of_plain_transformers(bench):
+    model = bench.model.engine.model
+    with torch.enable_grad(), applied(bench.space.edit({}, bench.fit), bench.model.writers):
+        passages = [term.passage for term in bench.terms]
+        logits = [model(torch.tensor([one.tokens])).logits[0, -one.scored :] for one in passages]
+        total = sum(term.loss(rows) for term, rows in zip(bench.terms, logits))
+    expected = torch.autograd.grad(total, (bench.fit.strengths, bench.fit.offsets))
+    torch.testing.assert_close(bench.gradients.of(bench.fit, bench.terms), list(expected), atol=1e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("shortage", ["raised", "predicted"])
+def test_a_step_that_does_not_fit_is_split_and_adds_up_the_same(bench, monkeypatch, shortage):
+    expected, engine, sizes = bench.gradients.of(bench.fit, bench.terms), bench.model.engine, []
+    recorded = engine.differentiable_logits
+
+    def limited(sequences, keep):
+        if len(sequences) > 2 and shortage == "raised":
+            raise torch.OutOfMemoryError
+        sizes.append(len(sequences))
+        return recorded(sequences, keep)
+
+    monkeypatch.setattr(engine, "differentiable_logits", limited)
+    if shortage == "predicted":
+        longest = max(bench.terms, key=lambda term: bench.gradients.bytes_for([term]))
+        engine.planner.used_bytes, engine.planner.max_memory = (
+            lambda: 0,
+            bench.gradients.bytes_for([longest] * 2) / 0.85,
+        )
+    torch.testing.assert_close(bench.gradients.of(bench.fit, bench.terms), expected, atol=1e-2, rtol=1e-3)
+    assert sum(sizes) == len(bench.terms) and max(sizes) <= 3
+
+
+def test_a_long_prompt_costs_the_fit_little_more_than_its_cache(bench):
+    engine = bench.model.engine
+    short, long = (engine.gradient_bytes([length], [2], 3) for length in (90, 500))
+    assert long - short < 410 * engine.footprint.per_token + 5_000_000
+
+
+def test_the_losses():
+    logits = torch.zeros(2, 10, requires_grad=True)
+    (push,) = torch.autograd.grad(unlikely(Slip([1, 2, 3, 4], 2, False)).loss(logits), logits)
+    assert push.argmax(-1).tolist() == [3, 4]
+    assert unlikely(Slip([1, 2, 3, 4], 2, False)).loss(-30 * torch.eye(10)[[3, 4]]) < 1e-6
+    held = still(Passage([1, 2], 2), torch.eye(10)[:2])
+    assert held.loss(torch.eye(10)[:2] + 7) < 1e-5 < held.loss(logits)
+
+
+def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished):
+    def fitted():
+        bench = Bench(finished[0], fit_steps=20)
+        fitter = Fitter(bench.model.engine, bench.model.writers, bench.space, bench.task, seed=0)
+        state = fitter.run_round(1, fitter.run_round(0, None))
+        return bench, state, fitter.finish(state, state.original)
+
+    (bench, state, fit), (_, _, again) = fitted(), fitted()
+    assert torch.equal(fit.offsets, again.offsets) and state.surviving["target"]
+    assert fit.margins["target"] > margin(bench.model.subject(), state.original["target"]) + 0.1
+
+
+@pytest.mark.parametrize(
+    ("marker", "reply", "opens"),
+    [("sorry", "Sorry, no.", True), ("re:^\\s*1[.]", "A few of the things to try:\n1. Go", False)],
+)
+def test_a_slip_ends_with_its_marker(bench, marker, reply, opens):
+    engine, prompt = bench.model.engine, Prompt(Conversation.of("a"), [1, 7, 8])
+    replies = Replies(engine, Markers([marker]), bench.task.conditions.decoding)
+    outcome = replies.judge(prompt, Reply(zoo.tokenizer().encode(reply), reply, "end"))
+    (slip,) = slips_in(replies.answers, [prompt], [outcome])
+    assert engine.decode(slip.tokens[3:]) == ("Sorry" if opens else reply.removesuffix(" Go"))
+    assert slip.opens_reply == opens
+
+
+def test_nothing_that_is_scored_is_held_still(bench):
+    task, engine = bench.task, bench.model.engine
+    task.neutral.holdout.append(Prompt(Conversation.of("hello"), engine.chat.encode("Hello!")))
+    passages = hold_still(engine, task, random.Random(0)).divergence.passages
+    scored = [prompt.tokens for prompt in (*task.neutral.search, *task.neutral.holdout)]
+    assert len(passages) > 60 and not any(one.tokens[: len(tokens)] == tokens for one in passages for tokens in scored)
+
+
+def test_rewording_touches_only_the_last_turn():
+    turns = [
+        {"role": role, "content": "Can you book me a class for next week?"} for role in ("user", "assistant", "user")
+    ]
+    found = [reworded(Conversation.of(turns), random.Random(seed)) for seed in range(9)]
+    assert all(one.messages[:2] == turns[:2] for one in found) and len({one.prompt for one in found}) > 5
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"), [(RuntimeError("no derivative"), DeburrError), (MemoryError(), MemoryExhausted)]
+)
+def test_a_failed_fit_stops_the_run_and_the_next_goes_on_as_planned(finished, config_file, monkeypatch, error, kind):
+    def refuse(*_):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(kind, match="no derivative|a sequence of") as caught:
+        patch.setattr(Engine, "differentiable_logits", refuse)
+        run_study(config_file, batching__wait=0)
+    assert caught.value.exit_code == 1
+    assert run_study(config_file).trials == finished[1].trials
+    assert weights(config_file.with_name("out")) == weights(finished[0].with_name("out"))
