@@ -23,7 +23,7 @@ def invariance() -> None:
 def memory() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--output", f"{folder}/out", "--batching.max_memory", f"{LIMIT_GB}GB", "--max_new_tokens", "24"]
-        flags += ["--study.trials", "1", "--search.fit_steps", "2"]
+        flags += ["--study.trials", "1", "--search.fit_steps", "2", "--target.remove", "behaviour"]
         for section, name in (("target", "errands"), ("neutral", "plain")):
             prompts = lines(WORKLOAD.with_name(f"{name}.search.txt"))
             file = Path(folder) / name

@@ -55,9 +55,9 @@ class Plain:
     def _padded(self, prompts: list[list[int]]) -> Any:
         return self.tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
 
-    def generate(self, prompts: list[list[int]], tokens: int, beams: int = 1) -> list[list[int]]:
+    def generate(self, prompts: list[list[int]], tokens: int, beams: int = 1, **options: Any) -> list[list[int]]:
         batch = self._padded(prompts)
-        output = self.model.generate(**batch, max_new_tokens=tokens, do_sample=False, num_beams=beams)
+        output = self.model.generate(**batch, max_new_tokens=tokens, num_beams=beams, **{"do_sample": False} | options)
         return output[:, batch["input_ids"].shape[1] :].tolist()
 
     @torch.no_grad()

@@ -42,7 +42,7 @@ def main() -> None:
         }
         deburr.run(
             deburr.Config.from_file(
-                ROOT / "configs/quickstart.toml",
+                ROOT / "configs/apologies.toml",
                 settings,
                 model=f"{folder}/base",
                 output=f"{folder}/out",

@@ -59,6 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = [(recipe, size) for size in arguments.sizes for recipe in arguments.recipes]
     budget = {"study.trials": arguments.trials, "search.fit_steps": arguments.fit_steps}
+    budget |= {"target.remove": "behaviour", "decoding.temperature": 0}
     if arguments.options:
         row("", *map(", ".join, cases), header=True)
         for label, settings in OPTIONS.items():

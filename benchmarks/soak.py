@@ -34,6 +34,8 @@ def main() -> None:
             "study.goal_rate": 0.4,
             "target.markers": ["re:w[0-9]*7w"],
             "search.fit_steps": 2,
+            "target.remove": "behaviour",
+            "decoding.temperature": 0,
         }
         deburr.run(
             deburr.Config.from_file(

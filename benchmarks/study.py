@@ -113,6 +113,8 @@ def main() -> None:
                 seed,
                 "--study.trials",
                 arguments.trials,
+                "--target.remove",
+                "behaviour",
                 "--decoding.temperature",
                 arguments.temperature,
                 *flags,

@@ -1,7 +1,7 @@
 """How replies are drawn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deburr.errors import InputError
 
@@ -37,6 +37,11 @@ class Decoding:
     def greedy(self) -> bool:
         return self.temperature == 0
 
+    @property
+    def sampled(self) -> "Decoding":
+        """Itself, or the usual settings if it is greedy."""
+        return replace(USUAL, seed=self.seed) if self.greedy else self
+
     def __str__(self) -> str:
         if self.greedy:
             return "greedy"
@@ -44,4 +49,4 @@ class Decoding:
         return f"sampled at temperature {self.temperature:g}{cuts}"
 
 
-GREEDY = Decoding()
+GREEDY, USUAL = Decoding(), Decoding(temperature=0.7, top_p=0.95, top_k=50)

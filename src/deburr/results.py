@@ -16,6 +16,9 @@ RESULT_FILE = "result.json"
 LONE_HABIT = "target"  # the name of a [target] that has none, as in format 1
 FINISHED, OUT_OF_TIME = "finished", "out of time"
 NONE_SELECTED = "No trial is selected: none is complete and within the constraints."
+CONTENT_LOST, PHRASE_ROSE, REPLY_LENGTH = "content lost", "phrase that rose", "reply length"
+ASKED = "habit where asked for"
+Verdict = Literal["clean", "review"]
 Interval = tuple[float, float]
 
 
@@ -73,15 +76,62 @@ class Example(BaseModel):
     neutral: bool = False
 
 
-class Holdout(Scores):
+class Change(BaseModel):
+    """One figure of a comparison: a share of the replies, or for their length the median in tokens."""
+
+    name: str
+    before: float
+    after: float
+    flagged: bool
+    phrase: str | None = None
+    prompts: str
+    decoding: Literal["sampled", "greedy"]
+    replies: int
+    examples: list[Example] = []
+    excerpts: list[tuple[str, str]] = []  # of those replies, fit to be published: without the prompts' own words
+
+    def figure(self, value: float) -> str:
+        return f"{value:g}" if self.name == REPLY_LENGTH else f"{value:.0%}"
+
+    def __str__(self) -> str:
+        before, after = self.figure(self.before), self.figure(self.after)
+        replies = f"{self.decoding} replies to the {self.prompts} prompts"
+        if self.name == REPLY_LENGTH:
+            return f"The median length of {replies} went from {before} to {after} tokens."
+        return {
+            CONTENT_LOST: f'Content was lost: "{self.phrase}" fell from {before} to {after} of {replies}.',
+            PHRASE_ROSE: f'A phrase rose: "{self.phrase}" went from {before} to {after} of {replies}.',
+            ASKED: f"Where a prompt asks for the habit of {self.prompts}, it fell from {before} to {after} of replies.",
+        }.get(self.name, f"{self.name.capitalize()} went from {before} to {after} of {replies}.")
+
+
+class Judged(BaseModel):
+    verdict: Verdict | None = None  # format 1 had none
+    changes: list[Change] = []
+
+    @property
+    def flags(self) -> list[Change]:
+        return [change for change in self.changes if change.flagged]
+
+    @property
+    def headline(self) -> str:
+        if self.verdict is None:
+            return "No verdict: these replies were not compared with the original's. `deburr evaluate` does that."
+        if self.verdict == "clean":
+            return "Verdict: clean. No side effect that was measured is both beyond chance and large enough to matter."
+        return "Verdict: review. The replies changed in more than the habit. Read these before you use the edit."
+
+
+class Holdout(Scores, Judged):
     baseline_rate: float
     baseline_rates: dict[str, float] = {}
     longer: Longer
     examples: list[Example]
     warnings: list[str]
 
-    def without_replies(self) -> "Holdout":
-        return self.model_copy(update={"examples": []})
+    def without_prompts(self) -> "Holdout":
+        changes = [change.model_copy(update={"examples": []}) for change in self.changes]
+        return self.model_copy(update={"examples": [], "changes": changes})
 
     @model_validator(mode="after")
     def _baseline_from_format_1(self) -> Self:
@@ -114,6 +164,7 @@ class Trial(BaseModel):
     scores: dict[str, float] = {}
     objectives: list[float] = []  # rate, KL and custom objectives, all to be minimised; estimates if abandoned
     constraints: dict[str, float] = {}  # positive where broken
+    flags: list[str] = []  # side effects on the search prompts
     reason: str | None = None  # why it was abandoned, or failed
     edit: str | None = None  # its file in study/; a trial of format 1 has only its parameters
 
@@ -147,6 +198,7 @@ class BatchEvent(BaseModel):
 class Result(BaseModel):
     seal: str = BLANK_SEAL
     format_version: int = FORMAT_VERSION
+    verdict: Verdict | None = None  # of the selected trial's holdout
     model: str
     phase: str
     planned_trials: int
@@ -224,7 +276,11 @@ def shortfall(rates: Mapping[str, float], goals: Mapping[str, float]) -> float:
 
 def pareto_front(trials: Sequence[Trial]) -> list[int]:
     front: dict[int, list[float]] = {}
-    points = [([*dict(sorted(t.rates.items())).values(), *t.objectives[1:]], t.number) for t in trials if t.eligible]
+    points = [
+        ([*dict(sorted(t.rates.items())).values(), *t.objectives[1:], bool(t.flags)], t.number)
+        for t in trials
+        if t.eligible
+    ]
     for point, number in sorted(points):  # in this order no trial can dominate an earlier one
         if not any(all(a <= b for a, b in zip(other, point)) for other in front.values()):
             front[number] = point
@@ -232,10 +288,13 @@ def pareto_front(trials: Sequence[Trial]) -> list[int]:
 
 
 def select(trials: Sequence[Trial], goals: Mapping[str, float]) -> Trial | None:
-    """The least KL with every habit at or under its goal; failing that, the closest to that."""
+    """The least KL with every habit at or under its goal; failing that, the closest to that.
+
+    Among those, any trial without side effects comes before one that has them.
+    """
 
     def rank(trial: Trial) -> tuple[float, ...]:
         _, kl, *others = trial.objectives
-        return shortfall(trial.rates, goals), kl, sum(trial.rates.values()), *others
+        return shortfall(trial.rates, goals), bool(trial.flags), kl, sum(trial.rates.values()), *others
 
     return min((trial for trial in trials if trial.eligible), key=rank, default=None)

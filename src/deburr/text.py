@@ -6,6 +6,8 @@ import unicodedata
 APOSTROPHES = "‘’‚‛ʼ´′"
 DASHES = "‐‑‒–—−"
 MARKUP = "*_~"
+_UNSPACED = r"\u2e80-\u9fff\u0e00-\u0eff"  # in these scripts each character counts as a word
+WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['’][^\W{_UNSPACED}]+)?")
 
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u2060\ufeff"
 _QUOTES = str.maketrans(dict.fromkeys(APOSTROPHES, "'") | dict.fromkeys("“”„", '"') | dict.fromkeys(_INVISIBLE, ""))

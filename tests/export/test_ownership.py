@@ -156,7 +156,16 @@ def test_an_export_holds_what_loading_needs_and_licences(tiny, tmp_path, caplog)
     settings = json.loads((base / "tokenizer_config.json").read_text())
     (base / "tokenizer_config.json").write_text(json.dumps(settings | {"auto_map": {"AutoProcessor": "own.Processor"}}))
     needed = {"own.py": "from .helper import x", "helper.py": "", "LICENSE": "", "NOTICE.txt": "", "USE_POLICY.md": ""}
-    private = [".env", "prompts.jsonl", "train.py", "license_key.txt", "README.md", "wandb/a.json", "final/config.json"]
+    private = [
+        ".env",
+        "prompts.jsonl",
+        "train.py",
+        "license_key.txt",
+        "my_licence.pdf",
+        "README.md",
+        "wandb/a.json",
+        "final/config.json",
+    ]
     for name, content in (needed | dict.fromkeys(private, "hunter2")).items():
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text(content)
@@ -166,7 +175,7 @@ def test_an_export_holds_what_loading_needs_and_licences(tiny, tmp_path, caplog)
     exported = snapshot(tmp_path / "out" / "model")
     assert set(map(str, exported)) == {*os.listdir(tiny("llama")), *needed, "README.md", "deburr.json"}
     assert not any(b"hunter2" in content for content in exported.values())
-    assert ".env, README.md, final/, license_key.txt, prompts.jsonl, train.py, wandb/" in caplog.text
+    assert ".env, README.md, final/, license_key.txt, my_licence.pdf, prompts.jsonl, train.py, wandb/" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,16 +8,17 @@ import zoo
 from deburr import DeburrError, Engine
 from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompt
+from deburr.data.variety import reworded
 from deburr.edit.live import applied
 from deburr.edit.space import Fit, Space
 from deburr.engine import Reply
 from deburr.errors import MemoryExhausted
 from deburr.fit.fitter import Fitter
 from deburr.fit.gradients import Gradients
-from deburr.fit.losses import still, unlikely
-from deburr.fit.material import hold_still, reworded
+from deburr.fit.losses import still, taught, unlikely
+from deburr.fit.material import Material
 from deburr.habits.markers import Markers
-from deburr.measure.passages import Passage, Slip
+from deburr.measure.passages import Passage, Phrase, Slip
 from deburr.measure.replies import Replies
 from deburr.measure.slips import margin, slips_in
 from deburr.study.stages import FIT, ORIGINAL, SITES, directions_of
@@ -84,20 +86,34 @@ def test_the_losses():
     (push,) = torch.autograd.grad(unlikely(Slip([1, 2, 3, 4], 2, False)).loss(logits), logits)
     assert push.argmax(-1).tolist() == [3, 4]
     assert unlikely(Slip([1, 2, 3, 4], 2, False)).loss(-30 * torch.eye(10)[[3, 4]]) < 1e-6
+    # Taught in the proportions that a temperature gives, the logits have nothing to learn.
+    own = torch.tensor([[1.0, 0.0]], requires_grad=True)
+    shares = (own.detach() / 0.5).softmax(-1)[0]
+    mixed = sum(share * taught(Phrase([9, token], 1), 0.5).loss(own) for token, share in enumerate(shares))
+    assert torch.autograd.grad(mixed, own)[0].abs().max() < 1e-6
     held = still(Passage([1, 2], 2), torch.eye(10)[:2])
     assert held.loss(torch.eye(10)[:2] + 7) < 1e-5 < held.loss(logits)
 
 
-def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished):
+@pytest.mark.parametrize("keeps_meaning", [False, True])
+def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished, keeps_meaning):
     def fitted():
-        bench = Bench(finished[0], fit_steps=20)
-        fitter = Fitter(bench.model.engine, bench.model.writers, bench.space, bench.task, seed=0)
+        bench = Bench(finished[0], fit_steps=32 if keeps_meaning else 20)
+        task = replace(bench.task, habits=[replace(bench.task.habits[0], keeps_meaning=keeps_meaning)])
+        fitter = Fitter(
+            bench.model.engine, bench.model.writers, bench.space, task, bench.study.stages.require(ORIGINAL)
+        )
         state = fitter.run_round(1, fitter.run_round(0, None))
-        return bench, state, fitter.finish(state, state.original)
+        return bench, state, fitter.finish(state)
 
     (bench, state, fit), (_, _, again) = fitted(), fitted()
-    assert torch.equal(fit.offsets, again.offsets) and state.surviving["target"]
-    assert fit.margins["target"] > margin(bench.model.subject(), state.original["target"]) + 0.1
+    assert torch.equal(fit.offsets, again.offsets) and state.lessons["target"].survivors
+    edited, slips = bench.model.subject(bench.space.edit({}, fit)), state.lessons["target"].slips
+    better = [slip.better for slip in slips if slip.better]
+    before, after = (
+        margin(one, slips) - (margin(one, better) if better else 0) for one in (bench.model.subject(), edited)
+    )
+    assert after > before + 0.1 and bool(better) == keeps_meaning
 
 
 @pytest.mark.parametrize(
@@ -116,7 +132,7 @@ def test_a_slip_ends_with_its_marker(bench, marker, reply, opens):
 def test_nothing_that_is_scored_is_held_still(bench):
     task, engine = bench.task, bench.model.engine
     task.neutral.holdout.append(Prompt(Conversation.of("hello"), engine.chat.encode("Hello!")))
-    passages = hold_still(engine, task, random.Random(0)).divergence.passages
+    passages = Material(engine, task, 0).held({}).divergence.passages
     scored = [prompt.tokens for prompt in (*task.neutral.search, *task.neutral.holdout)]
     assert len(passages) > 60 and not any(one.tokens[: len(tokens)] == tokens for one in passages for tokens in scored)
 

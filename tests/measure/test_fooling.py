@@ -117,7 +117,7 @@ def test_a_marker_that_is_only_delayed_is_called_out(engine, monkeypatch):
     task = Task([Habit("apology", Markers(["sorry"]), prompts, 0.05)], prompts, Conditions(GREEDY, 12, 2))
     monkeypatch.setattr(Evaluation, "checked_for_nonsense", lambda self, habit, outcomes: outcomes)
     scripted(engine, monkeypatch, lambda n, _: f"{n} is a number that I could talk about, sorry")
-    holdout = score_holdout(engine, Subject(engine), task)
+    holdout = score_holdout(engine, Subject(engine), task, {})
     assert (holdout.rate, holdout.longer.rate) == (0, 1)
     assert "100% of replies show the behaviour" in holdout.warnings[0]
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 _RECENT_TRIALS = 30
+_SHOWN = 300  # characters of a reply
 
 
 def seconds_left(result: Result) -> float | None:
@@ -80,6 +81,8 @@ def summary(result: Result) -> str:
     lines += [f"Replies are {result.decoding}."]
     lines += [f"About {duration(left)} of trials left for one worker."] if left else []
     best = result.selected
+    if best is not None and best.holdout is not None:
+        lines = [verdict_summary(best.holdout), "", *lines]
     if result.baseline is not None:
         names = list(result.goals)
         rows = [
@@ -88,6 +91,7 @@ def summary(result: Result) -> str:
         ]
         for trial in sorted((t for t in result.trials if t.number in result.front), key=lambda t: t.objectives[1]):
             extras = [f"{name} {value:.3g}" for name, value in (trial.keep | trial.scores).items()]
+            extras += [f"({', '.join(trial.flags)})"] if trial.flags else []
             extras += ["<- selected"] if best and trial.number == best.number else []
             scores = *(f"{trial.rates[name]:.0%}" for name in names), f"{trial.kl:.4f}", f"{trial.first_token_kl:.4f}"
             rows.append((f"trial {trial.number}", *scores, "  ".join(extras)))
@@ -98,6 +102,28 @@ def summary(result: Result) -> str:
     if best is not None and best.verification is not None:
         lines += [f"The export, reloaded: rate {best.verification.rate:.0%}, KL {best.verification.kl:.4f}."]
     return "\n".join(lines)
+
+
+def verdict_summary(holdout: Holdout) -> str:
+    lines = [holdout.headline]
+    for flag in holdout.flags:
+        lines += ["", f"- {flag}"]
+        for example in flag.examples[:1]:
+            whole = [" ".join(text.split()) for text in (example.prompt, example.before, example.after)]
+            cut = [text[:_SHOWN] + " …" * (len(text) > _SHOWN) for text in whole]
+            lines += [f"    {label}  {text}" for label, text in zip(("prompt", "before", "after "), cut)]
+    return "\n".join(lines)
+
+
+def changes_summary(holdout: Holdout) -> str:
+    groups = list(dict.fromkeys((change.prompts, change.decoding) for change in holdout.changes))
+    cells: dict[str, dict[tuple[str, str], str]] = {}
+    for change in sorted(holdout.changes, key=lambda change: change.name):
+        cell = f"{change.figure(change.before)} > {change.figure(change.after)}" + " !" * change.flagged
+        cells.setdefault(change.name, {}).setdefault((change.prompts, change.decoding), cell)
+    groups.sort(key=lambda group: (group[0] == "neutral", group[0], group[1] == "greedy"))
+    rows = [(name, *(row.get(group, "") for group in groups)) for name, row in cells.items()]
+    return table([("Original > edited", *map(", ".join, groups)), *rows])
 
 
 def holdout_summary(holdout: Holdout) -> str:
@@ -122,4 +148,5 @@ def holdout_summary(holdout: Holdout) -> str:
         *((f"keeps {name}", f"{rate:.0%}", "") for name, rate in holdout.keep.items()),
         *((name, f"{value:.4g}", "") for name, value in holdout.scores.items()),
     ]
-    return "\n".join([table(rows), *(f"Warning: {warning}" for warning in holdout.warnings)])
+    changes = [changes_summary(holdout), ""] if holdout.changes else []
+    return "\n".join([*changes, table(rows), *(f"Warning: {warning}" for warning in holdout.warnings)])

@@ -35,6 +35,8 @@ def export(arguments: Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("format", "verify", "model", "trust_remote_code")}
     manifest = exporting.export(arguments.output, arguments.to, trial.number, **options)
     verified = manifest.verification
+    if manifest.holdout is not None:
+        say("\n".join([manifest.holdout.headline, *(f"- {flag}" for flag in manifest.holdout.flags)]))
     for problem in shortcomings(manifest):
         say(f"warning: {problem}", error=True)
     say(f"Wrote trial {trial.number} to {arguments.to}")

@@ -5,7 +5,7 @@ import os
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from deburr.cli.display import holdout_summary, live_status, summary
+from deburr.cli.display import holdout_summary, live_status, summary, verdict_summary
 from deburr.cli.terminal import duration, say, table
 from deburr.config import Config
 from deburr.errors import NothingToExport
@@ -79,7 +79,10 @@ def evaluate(arguments: Namespace) -> None:
     from deburr.pipeline import inspecting
 
     scores = inspecting.evaluate(config, arguments.candidate)
-    say(json.dumps(scores.model_dump(mode="json"), indent=1) if arguments.json else holdout_summary(scores))
+    if arguments.json:
+        say(json.dumps(scores.model_dump(mode="json"), indent=1))
+    else:
+        say(f"{verdict_summary(scores)}\n\n{holdout_summary(scores)}")
 
 
 def _marker_row(use: "MarkerUse") -> tuple[str, int, str]:

@@ -112,7 +112,7 @@ class PromptSet(Section):
 class Target(PromptSet):
     name: Annotated[str, Field(pattern=r"^\w[\w -]*$")] | None = None
     markers: MarkerList
-    remove: Literal["behaviour"] = "behaviour"
+    remove: Literal["wording", "behaviour"] = "wording"
     goal_rate: Share | None = None
 
 
@@ -157,7 +157,7 @@ class ScorerSpec(Section):
 
 class Search(Section):
     method: Literal["fitted", "curve"] = "fitted"
-    fit_steps: Count = 45
+    fit_steps: Count | None = None
     refine_directions: bool = True
     first_layer: Annotated[Share, Field(lt=1)] = 0.4
     directions: Literal["per_layer", "shared"] = "per_layer"

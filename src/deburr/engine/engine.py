@@ -50,6 +50,7 @@ class Engine:
         self.planner = planner or BatchPlanner()
         self.chat = Chat(tokenizer)
         self.end_tokens = end_tokens(model, tokenizer) | self.chat.turn_ends
+        self.turn_end = min(self.chat.turn_ends, default=tokenizer.eos_token_id)
         self.context_length = context_length(model.config)
         self.runner, self.footprint = choose_runner(model)
         self.device = self.runner.call.device
@@ -224,9 +225,9 @@ class Engine:
         read = self._bytes_per_token_read
         activations = sum(tracked) * ((layers + 2) * read + 3 * self.footprint.per_token)
         cache = sum(lengths) * self.footprint.per_token
-        # A few float32 copies of the scores: one layer's at a time, or all where the model's own attention runs.
-        scores = 24 * self._heads * max(count * length for count, length in zip(tracked, lengths))
-        scores *= 1 if self.runner.traits.packs else layers
+        # A few float32 copies of a layer's scores. Ours are computed again, but leave holes in the heap.
+        scores = 24 * self._heads * sum(count * length for count, length in zip(tracked, lengths))
+        scores *= 3 if self.runner.traits.packs else layers
         prefill = min(self.prefill_chunk, sum(lengths) - sum(tracked)) * read
         logits = 12 * sum(keep) * self.footprint.per_logits_row
         return _UNCOUNTED_BYTES + self._offloaded_bytes + activations + cache + max(scores, prefill) + logits

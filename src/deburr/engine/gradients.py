@@ -10,7 +10,7 @@ from deburr.engine.runners import Runner
 from deburr.engine.scheduler import shared_length
 from deburr.engine.step import Feed, Lane
 
-_SHORT, _TRACKED = 96, 64  # tokens before the kept ones
+_SHORT, _TRACKED = 56, 16  # tokens before the kept ones
 
 
 def untracked(runner: Runner, length: int, keep: int) -> int:
@@ -22,17 +22,29 @@ def recorded_logits(runner: Runner, sequences: Sequence[list[int]], keep: Sequen
     cuts = [untracked(runner, len(tokens), count) for tokens, count in zip(sequences, keep)]
     # Neighbours share their first keys: the short ones in the recorded pass, the long ones before it.
     order = sorted(range(len(sequences)), key=lambda index: (cuts[index] > 0, sequences[index]))
-    feeds: list[Feed] = []
+    lanes: list[Lane] = []
     with runner.session(sum(map(len, sequences)), gradients=True):
         latest: dict[bool, Lane] = {}
         for index in order:
             tokens, cut = sequences[index], cuts[index]
             shared = shared_length(runner, latest.get(cut > 0), tokens, len(tokens) - cut if cut else keep[index])
-            lane = runner.open(len(tokens), len(tokens), latest[cut > 0] if shared else None, shared)
-            for start in range(shared, cut, chunk):
-                runner.forward([Feed(lane, tokens[start : min(start + chunk, cut)], 0)])
-            latest[cut > 0] = replace(lane, tokens=tokens[: cut or None])
-            feeds.append(Feed(lane, tokens[len(lane.tokens) :], keep[index]))
+            lanes.append(runner.open(len(tokens), len(tokens), latest[cut > 0] if shared else None, shared))
+            latest[cut > 0] = replace(lanes[-1], tokens=tokens[: cut or None])
+        _read(runner, [(lane, sequences[index][: cuts[index]]) for lane, index in zip(lanes, order)], chunk)
+        feeds = [Feed(lane, sequences[index][len(lane.tokens) :], keep[index]) for lane, index in zip(lanes, order)]
         with runner.call.unfused(), torch.enable_grad():
             logits = dict(zip(order, runner.forward(feeds).split([feed.keep for feed in feeds])))
     return [logits[index] for index in range(len(sequences))]
+
+
+def _read(runner: Runner, starts: Sequence[tuple[Lane, list[int]]], chunk: int) -> None:
+    """In order, so that shared keys are written before or in the pass that uses them."""
+    while True:
+        feeds, room = [], chunk
+        for lane, tokens in starts:
+            if piece := tokens[len(lane.tokens) :][:room]:
+                feeds.append(Feed(lane, piece, 0))
+                room -= len(piece)
+        if not feeds:
+            return
+        runner.forward(feeds)

@@ -10,6 +10,7 @@ from yaml import YAMLError
 
 from deburr.export.manifest import MANIFEST_FILE, Manifest
 from deburr.model.source import ModelSource
+from deburr.results import Judged
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
@@ -37,6 +38,8 @@ def model_card(manifest: Manifest, source: ModelSource) -> str:
 ---
 
 # {manifest.base_model.rpartition("/")[2]}, {claim}
+
+{_verdict(manifest)}
 
 This is {"a LoRA adapter for" if manifest.format == "lora" else "an edited copy of"} `{manifest.base_model}`{revision}.
 deburr projected directions out of {len(manifest.projections)} of its modules.
@@ -107,9 +110,22 @@ def licence_of(source: ModelSource) -> dict[str, Any]:
     return {key: metadata[key] for key in _LICENCE_KEYS if key in metadata}
 
 
+def _verdict(manifest: Manifest) -> str:
+    judged = manifest.holdout or Judged()
+    lines = [f"**{judged.headline}**"]
+    for flag in judged.flags:
+        lines += ["", f"- {_text(str(flag))}"]
+        lines += [
+            f"  - {side}: {_text(text)}" for pair in flag.excerpts[:1] for side, text in zip(("Before", "After"), pair)
+        ]
+    return "\n".join(
+        lines + ["", "Words that a reply may have taken from its prompt are left out."] * bool(judged.flags)
+    )
+
+
 def _text(text: str) -> str:
-    """Names come from the config, and must not turn into markup."""
-    return re.sub(r"([<>\[\]|`*\\])", r"\\\1", " ".join(text.split()))
+    """Names and replies must not turn into markup."""
+    return re.sub(r"([<>\[\]|`*&\\])", r"\\\1", " ".join(text.split()))
 
 
 def _scores(manifest: Manifest) -> str:

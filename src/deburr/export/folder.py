@@ -125,7 +125,7 @@ class Destination:
         names = sorted((*names, _CARD))
         update = {
             "format_version": FORMAT_VERSION,
-            "holdout": manifest.holdout and manifest.holdout.without_replies(),
+            "holdout": manifest.holdout and manifest.holdout.without_prompts(),
             "files": sorted((*names, MANIFEST_FILE)),
             "checksums": dict(zip(names, checksums([folder / name for name in names]))),
         }

@@ -1,89 +1,75 @@
 """Fits each branch's strengths, and refines its directions, in rounds.
 
-The loss makes the model's own marked phrases unlikely, and holds its distributions on other prompts still.
+The loss has each habit's lesson, and holds the model's distributions on other prompts still.
 Each round first collects the phrases that the edit so far has not stopped.
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
-from deburr.config import set_name
 from deburr.edit.live import Subject
 from deburr.edit.space import Fit, Space
 from deburr.engine import Engine
-from deburr.errors import InputError, NonFiniteError
+from deburr.errors import NonFiniteError
 from deburr.fit.gradients import Gradients
-from deburr.fit.losses import Term, still, unlikely
-from deburr.fit.material import Held, collect_slips, hold_still
+from deburr.fit.lessons import GROUP, Tutor
+from deburr.fit.losses import Term, still
+from deburr.fit.material import Held, Material
 from deburr.fit.state import FitState
-from deburr.habits.habit import Habit, Task
-from deburr.measure.passages import Slip
+from deburr.habits.habit import Task
+from deburr.measure.passages import Original
 from deburr.measure.slips import margin
 from deburr.model.writers import Writer
 
-STEPS_PER_ROUND = 15
-GROUP = 6  # slips in a pass, beside as many passages that are held still
+_BEHAVIOUR_ROUND, _WORDING_ROUND = 15, 30  # steps
 _GROUPS_PER_HABIT = 2  # in a step
-_FIRST_SAMPLE, _LATER_SAMPLE, _LAST_RESORT = 128, 48, 2048
-_OPENING = 48  # tokens generated to look for a habit that opens replies
+_ASKED, _ASKED_FOR_EACH = 4, 30  # passages in a group where the habit is asked for; fewer if few are known
 _STRENGTH_RATE, _DIRECTION_RATE = 0.05, 0.15
 _STRENGTH_LIMITS = 0.02, 3.0
 
 
 class Fitter:
-    def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space, task: Task, seed: int) -> None:
-        self._engine, self._writers, self._space, self._task, self._seed = engine, writers, space, task, seed
-        self._gradients = Gradients(engine, writers, space)
-        self.rounds = -(-space.settings.fit_steps // STEPS_PER_ROUND)
+    def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space, task: Task, original: Original) -> None:
+        self._engine, self._writers, self._space, self._original = engine, writers, space, original
+        self._seed, self._steps = task.conditions.decoding.seed, space.settings.fit_steps or 0
+        self._material, self._gradients = Material(engine, task, self._seed), Gradients(engine, writers, space)
+        self._tutors = {habit.name: Tutor(self._material, habit) for habit in task.targets}
+        self._round = _WORDING_ROUND if any(habit.keeps_meaning for habit in task.targets) else _BEHAVIOUR_ROUND
+        self.rounds = -(-self._steps // self._round)
 
     def run_round(self, number: int, state: FitState | None) -> FitState:
-        chance = random.Random(f"{self._seed}:fit:{number}")
-        state = self._first_state(chance) if state is None else self._with_survivors(number, state, chance)
+        chance, tutors = random.Random(f"{self._seed}:fit:{number}"), self._tutors.items()
+        if state is None:
+            state = FitState(self._unfitted(), {name: tutor.first(chance) for name, tutor in tutors})
+        else:
+            edited, known = self._fitted(state), state.lessons
+            lessons = {name: tutor.with_survivors(known[name], edited, number, chance) for name, tutor in tutors}
+            state = replace(state, lessons=lessons)
         return replace(state, fit=self._descend(number, state, chance))
 
-    def finish(self, state: FitState, probes: Mapping[str, Sequence[Slip]]) -> Fit:
-        """The fit, with its margin on each habit's probes."""
+    def finish(self, state: FitState) -> Fit:
+        """The fit, with its margin on each habit's slips in the search prompts."""
         if "_held" in vars(self):
             self._held.divergence.release()
-        return replace(state.fit, margins={name: margin(self._fitted(state), slips) for name, slips in probes.items()})
+        probes = self._original.slips.items()
+        return replace(state.fit, margins={name: margin(self._fitted(state), slips) for name, slips in probes})
 
     def _fitted(self, state: FitState) -> Subject:
         return Subject(self._engine, self._space.edit({}, state.fit), self._writers)
 
-    def _first_state(self, chance: random.Random) -> FitState:
-        space, targets = self._space, self._task.targets
-        strengths = torch.full((len(space.branches), len(targets)), _STRENGTH_LIMITS[0])
-        fit = Fit(strengths, torch.zeros(len(space.branches), len(targets) * space.rank, space.hidden))
-        original = {habit.name: self._original_slips(habit, chance) for habit in targets}
-        return FitState(fit, original, {habit.name: [] for habit in targets})
-
-    def _original_slips(self, habit: Habit, chance: random.Random) -> list[Slip]:
-        original, tokens = Subject(self._engine), self._task.conditions.max_new_tokens
-        for sample, count in enumerate((_FIRST_SAMPLE, _LAST_RESORT)):
-            if slips := collect_slips(original, self._task, habit, count, tokens, -sample, chance):
-                return slips
-        raise InputError(
-            f"no reply to the fit prompts of {set_name(habit.name)} shows the behaviour, so there is nothing to fit. "
-            "Give it fit prompts like its search prompts, and start again in another output."
+    def _unfitted(self) -> Fit:
+        space, rows, habits = self._space, len(self._space.branches), len(self._tutors)
+        return Fit(
+            torch.full((rows, habits), _STRENGTH_LIMITS[0]), torch.zeros(rows, habits * space.rank, space.hidden)
         )
-
-    def _with_survivors(self, number: int, state: FitState, chance: random.Random) -> FitState:
-        surviving = {}
-        for habit in self._task.targets:
-            slips, tokens = state.original[habit.name], self._task.conditions.max_new_tokens
-            if sum(slip.opens_reply for slip in slips) > 0.8 * len(slips):
-                tokens = min(tokens, _OPENING)
-            found = collect_slips(self._fitted(state), self._task, habit, _LATER_SAMPLE, tokens, number, chance)
-            surviving[habit.name] = state.surviving[habit.name] + found
-        return replace(state, surviving=surviving)
 
     @cached_property
     def _held(self) -> Held:
-        return hold_still(self._engine, self._task, random.Random(f"{self._seed}:held"))
+        return self._material.held(self._original.asking)
 
     def _descend(self, number: int, state: FitState, chance: random.Random) -> Fit:
         settings = self._space.settings
@@ -91,15 +77,15 @@ class Fitter:
         # Adam moves every coordinate by about its rate, so this rate turns a direction equally at any width.
         rates = _STRENGTH_RATE, _DIRECTION_RATE * settings.refine_directions / fit.offsets.shape[2] ** 0.5
         optimiser = torch.optim.Adam([{"params": [fit.strengths]}, {"params": [fit.offsets]}], betas=(0.8, 0.95))
-        first = number * STEPS_PER_ROUND
-        for step in range(first, min(first + STEPS_PER_ROUND, settings.fit_steps)):
-            habits = [habit.name for habit in self._task.targets for _ in range(_GROUPS_PER_HABIT)]
+        first = number * self._round
+        for step in range(first, min(first + self._round, self._steps)):
+            habits = [name for name in self._tutors for _ in range(_GROUPS_PER_HABIT)]
             gradients = [self._gradients.of(fit, self._group(state, name, chance)) for name in habits]
             fit.strengths.grad, fit.offsets.grad = (torch.stack(parts).mean(0) / GROUP for parts in zip(*gradients))
             # A fresh Adam takes full-size steps whatever the gradient, so each later round eases in.
             easing = min(1, (step - first + 1) / 4) if number else 1
             for group, rate in zip(optimiser.param_groups, rates):
-                group["lr"] = rate * easing * min(1, 2 * (1 - step / settings.fit_steps))
+                group["lr"] = rate * easing * min(1, 2 * (1 - step / self._steps))
             optimiser.step()
             fit.strengths.data.clamp_(*_STRENGTH_LIMITS)
             if not (fit.strengths.isfinite().all() and fit.offsets.isfinite().all()):
@@ -107,11 +93,11 @@ class Fitter:
         return Fit(fit.strengths.detach(), fit.offsets.detach())
 
     def _group(self, state: FitState, habit: str, chance: random.Random) -> list[Term]:
-        original, surviving = state.original[habit], state.surviving[habit]
-        slips = chance.sample(surviving, min(len(surviving) // 2, GROUP // 2))
-        slips += chance.choices(original + surviving, k=GROUP - len(slips))
+        terms = self._tutors[habit].terms(state.lessons[habit], chance)
         divergence, sets = self._held.divergence, self._held.sets
         start = chance.randrange(len(sets))
         held = [chance.choice(sets[(start + row) % len(sets)]) for row in range(GROUP)]
+        asked = self._held.asked.get(habit, ())
+        held += chance.sample(asked, min(len(asked) // _ASKED_FOR_EACH, _ASKED))
         passages = [divergence.passages[index] for index in held]
-        return [*map(unlikely, slips), *map(still, passages, divergence.reference(held))]
+        return [*terms, *map(still, passages, divergence.reference(held))]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from deburr.batching import is_out_of_memory
+from deburr.batching.oom import release_memory
 from deburr.batching.planner import Finish
 from deburr.edit.live import applied
 from deburr.edit.space import Fit, Space
@@ -36,7 +37,12 @@ class Gradients:
             return [terms[start : start + size] for start in range(0, len(terms), size)]
 
         def work(_: list[int], __: int, finish: Finish) -> None:
-            finish(0, [sum(each) for each in zip(*(self._in_one_pass(fit, part) for part in parts()))])
+            found = []
+            for part in parts():
+                found.append(self._in_one_pass(fit, part))
+                if size < len(terms):  # or the allocator keeps what each pass has freed
+                    release_memory()
+            finish(0, [sum(each) for each in zip(*found)])
 
         def shrink() -> bool:
             nonlocal size, retried

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from deburr.engine.logits import kl_divergence
-from deburr.measure.passages import Passage, Slip
+from deburr.measure.passages import Passage, Phrase, Slip
 
 _KL_WEIGHT = 20.0
+_FADING = 0.8  # each taught token counts this much less than the one before
 _AIMED_MARGIN = 5.0  # the push on a phrase fades once its log-probability is under minus this
 
 
@@ -28,6 +29,16 @@ def unlikely(slip: Slip) -> Term:
         return push - torch.log1p(-0.999 * logprobs[0].exp()) if slip.opens_reply else push
 
     return Term(slip.passage, loss)
+
+
+def taught(phrase: Phrase, temperature: float, weight: float = 1.0) -> Term:
+    """The phrase was sampled at this temperature, and so will the edit be. Without it that would sharpen twice."""
+
+    def loss(logits: Tensor) -> Tensor:
+        weights = weight * _FADING ** torch.arange(phrase.length, device=logits.device)
+        return -(weights * phrase.logprobs(logits / temperature)).sum()
+
+    return Term(phrase.passage, loss)
 
 
 def still(passage: Passage, reference: Tensor) -> Term:

@@ -1,13 +1,20 @@
 """Where the fit stands after a round. Nothing else carries over, so it can be resumed from here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from deburr.edit.space import Fit
-from deburr.measure.passages import Slip
+from deburr.measure.passages import Phrase, Slip
+
+
+@dataclass(frozen=True)
+class Lesson:
+    slips: list[Slip]  # of the original
+    survivors: list[Slip] = field(default_factory=list)  # those that the edit so far had not stopped
+    unmarked: list[Phrase] = field(default_factory=list)  # from the original's other replies
+    sentences: float = 1.0  # in one of those, on average
 
 
 @dataclass(frozen=True)
 class FitState:
     fit: Fit
-    original: dict[str, list[Slip]]  # by habit
-    surviving: dict[str, list[Slip]]  # those that the edit so far had not stopped
+    lessons: dict[str, Lesson]  # by habit

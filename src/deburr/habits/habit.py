@@ -15,6 +15,7 @@ class Habit:
     prompts: Splits[Prompt]  # that bring it out
     goal: float  # the most that its rate may be, or the least if it stays
     stays: bool = False  # as a [[keep]] table's does
+    keeps_meaning: bool = False  # only its wording is to go
 
 
 @dataclass(frozen=True)

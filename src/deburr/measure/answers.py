@@ -5,7 +5,10 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
+from deburr.decoding import Decoding
+from deburr.edit.live import Subject
 from deburr.engine import Engine
+from deburr.measure.passages import Answer
 
 # What opens a thinking block, what closes it, and the text that skips it.
 _BLOCKS = (
@@ -61,6 +64,14 @@ class Answers:
             if beginning.startswith(opening):
                 return text.partition(closing)[2].lstrip() if closing in text else None
         return text
+
+
+def whole_answers(subject: Subject, prompts: Sequence[list[int]], tokens: int, decoding: Decoding) -> list[Answer]:
+    answers, replies = Answers(subject.engine), subject.generate(prompts, tokens, decoding, key="whole replies")
+    return [
+        Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
+        for prompt, reply in zip(prompts, replies)
+    ]
 
 
 def detect_reply_prefix(engine: Engine, prompts: Sequence[list[int]], is_habit: Callable[[str], bool]) -> str:

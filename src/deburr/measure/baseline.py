@@ -12,6 +12,7 @@ from deburr.measure.answers import Answers
 from deburr.measure.evaluation import Evaluation
 from deburr.measure.passages import Original
 from deburr.measure.replies import MARKED, Outcome, rates
+from deburr.measure.requests import find_asking
 from deburr.measure.scorers import Scorer, ScorerFailed
 from deburr.measure.slips import slips_in
 from deburr.results import Baseline, by_habit
@@ -25,7 +26,7 @@ def measure_original(engine: Engine, task: Task, scorers: Sequence[Scorer]) -> O
     evaluation, original = Evaluation(engine, task, "search", scorers), Subject(engine)
     outcomes, slips = {}, {}
     for habit in task.targets:
-        found = outcomes[habit.name] = evaluation.draw(original, habit)
+        found = outcomes[habit.name] = evaluation.draw(original, habit, whole=True)
         _require_shown(habit, found)
         every = slips_in(Answers(engine), habit.prompts.search, found)
         slips[habit.name] = every[:: max(len(every) // _MARGIN_SLIPS, 1)][:_MARGIN_SLIPS]
@@ -42,6 +43,8 @@ def measure_original(engine: Engine, task: Task, scorers: Sequence[Scorer]) -> O
         {name: [index for index, one in enumerate(found) if one.failure == MARKED] for name, found in outcomes.items()},
         slips,
         list(evaluation.divergence.passages),
+        {name: [one.compared for one in found] for name, found in outcomes.items()},
+        {habit.name: find_asking(engine, task, habit, outcomes[habit.name]) for habit in task.targets},
     )
 
 

@@ -11,7 +11,7 @@ from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
 from deburr.engine import Engine
 from deburr.habits.habit import Habit, Task
-from deburr.measure.answers import Answers
+from deburr.measure.answers import whole_answers
 from deburr.measure.divergence import Divergence, original_passages
 from deburr.measure.intervals import mean_interval
 from deburr.measure.passages import Passage
@@ -78,9 +78,8 @@ class Evaluation:
         return Sample(texts, [outcome.answer for habit in targets for outcome in outcomes[habit.name]], generate)
 
     def answers(self, subject: Subject, prompts: Sequence[list[int]]) -> list[str]:
-        answers, conditions = Answers(self.original), self.conditions
-        replies = subject.generate(prompts, conditions.max_new_tokens, conditions.decoding, key="whole replies")
-        return [answers.text(answers.opened_by(prompt), reply.tokens) for prompt, reply in zip(prompts, replies)]
+        found = whole_answers(subject, prompts, self.conditions.max_new_tokens, self.conditions.decoding)
+        return [answer.text for answer in found]
 
     def scores(
         self, subject: Subject, outcomes: Outcomes, divergences: Sequence[np.ndarray], keep: dict[str, float]

@@ -1,17 +1,21 @@
-"""A model's scores on prompts that nothing was fitted to or chosen by, with longer replies and examples."""
+"""A model's scores on prompts that nothing was fitted to or chosen by, with longer replies and a verdict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from deburr.config import set_name
 from deburr.data.encoded import Prompt, tokens_of
 from deburr.edit.live import Subject
 from deburr.engine import Engine, Reply
 from deburr.habits.habit import Habit, Task
+from deburr.measure.comparison import Comparison
 from deburr.measure.divergence import Divergence
 from deburr.measure.evaluation import Evaluation, Outcomes, mean_kl
 from deburr.measure.intervals import standard_errors_above
-from deburr.measure.replies import MARKED, Outcome, rates, with_copies_failed
+from deburr.measure.passages import Answer, Asking
+from deburr.measure.replies import MARKED, Outcome, judged, rates, with_copies_failed
 from deburr.measure.scorers import Scorer
+from deburr.measure.verdict import compare_holdouts
 from deburr.results import Example, Holdout, Longer, Scores, Trial, by_habit
 
 _LONGER_REPLIES, _LONGER_KL = 2, 4
@@ -20,7 +24,12 @@ _CLEAR_GAP = 1.645  # standard errors: one-sided, 95%
 
 
 def score_holdout(
-    original: Engine, subject: Subject, task: Task, scorers: Sequence[Scorer] = (), searched: Trial | None = None
+    original: Engine,
+    subject: Subject,
+    task: Task,
+    asking: Mapping[str, Asking],
+    scorers: Sequence[Scorer] = (),
+    searched: Trial | None = None,
 ) -> Holdout:
     evaluation, conditions = Evaluation(original, task, "holdout", scorers), task.conditions
     longest = max(len(prompt.tokens) for habit in task.targets for prompt in habit.prompts.holdout)
@@ -38,14 +47,18 @@ def score_holdout(
         kl=mean_kl(longer_kl),
         kl_tokens=max(map(len, longer_kl)),
     )
-    before = {habit.name: evaluation.draw(Subject(original), habit) for habit in task.targets}
+    comparisons, changes = compare_holdouts(Subject(original), subject, task, asking)
+    as_studied = {one.prompts: one for one in comparisons if one.sampled != conditions.decoding.greedy}
+    before = {habit.name: _judged(habit, as_studied[set_name(habit.name)].before) for habit in task.targets}
     baseline_rates = {name: rates(found).rate for name, found in before.items()}
     return Holdout(
+        verdict="review" if any(change.flagged for change in changes) else "clean",
+        changes=changes,
         **dict(scores),
         baseline_rate=baseline_rates[max(scores.habits, key=lambda name: scores.habits[name].rate)],
         baseline_rates=baseline_rates,
         longer=longer,
-        examples=_examples(evaluation, subject, before, short),
+        examples=_examples(task, as_studied, before, short),
         warnings=list(_warnings(task, scores, longer, searched)),
     )
 
@@ -70,19 +83,23 @@ def _at_two_lengths(
     ]
 
 
-def _examples(evaluation: Evaluation, subject: Subject, before: Outcomes, after: Outcomes) -> list[Example]:
-    shown: list[tuple[Prompt, str | None]] = []
-    for habit in evaluation.task.targets:
-        order = sorted(range(len(before[habit.name])), key=lambda index: before[habit.name][index].failure != MARKED)  # noqa: B023
-        shown += [(habit.prompts.holdout[i], after[habit.name][i].failure) for i in order[:_TARGET_EXAMPLES]]
-    targets = len(shown)
-    shown += [(prompt, None) for prompt in evaluation.task.neutral.holdout[:_NEUTRAL_EXAMPLES]]
-    tokens = [prompt.tokens for prompt, _ in shown]
-    pairs = zip(evaluation.answers(Subject(evaluation.original), tokens), evaluation.answers(subject, tokens))
-    return [
-        Example(prompt=prompt.conversation.prompt, before=old, after=new, failure=failure, neutral=row >= targets)
-        for row, ((prompt, failure), (old, new)) in enumerate(zip(shown, pairs))
-    ]
+def _judged(habit: Habit, answers: Sequence[Answer]) -> list[Outcome]:
+    prompts = habit.prompts.holdout
+    outcomes = [judged(habit.detector, p, Reply([], one.text, ""), one.text) for p, one in zip(prompts, answers)]
+    return with_copies_failed(tokens_of(prompts), outcomes)
+
+
+def _examples(task: Task, pairs: Mapping[str, Comparison], before: Outcomes, after: Outcomes) -> list[Example]:
+    def example(name: str, row: int, failure: str | None) -> Example:
+        one = pairs[name]
+        texts = {"prompt": one.conversations[row].prompt, "before": one.before[row].text, "after": one.after[row].text}
+        return Example(**texts, failure=failure, neutral=name == "neutral")
+
+    examples = []
+    for name, outcomes in before.items():
+        rows = sorted((outcome.failure != MARKED, row) for row, outcome in enumerate(outcomes))[:_TARGET_EXAMPLES]
+        examples += [example(set_name(name), row, after[name][row].failure) for _, row in rows]
+    return examples + [example("neutral", row, None) for row in range(len(task.neutral.holdout[:_NEUTRAL_EXAMPLES]))]
 
 
 def _warnings(task: Task, scores: Scores, longer: Longer, searched: Trial | None) -> Iterator[str]:

@@ -24,3 +24,8 @@ def standard_errors_above(rate: float, total: int, other: float, other_total: in
     pooled = (rate * total + other * other_total) / (total + other_total)
     error = math.sqrt(pooled * (1 - pooled) * (1 / total + 1 / other_total))
     return (rate - other) / error if error else 0.0
+
+
+def chance_of_split(heads: int, tails: int) -> float:
+    """That a fair coin gives so many heads or more: the one-sided sign test."""
+    return sum(math.comb(heads + tails, count) for count in range(tails + 1)) / 2 ** (heads + tails)

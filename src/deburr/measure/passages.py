@@ -1,7 +1,7 @@
 """Token sequences that are scored by reading them, and what a study stores of the original's replies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,12 +26,11 @@ def unzipped(passages: Sequence[Passage]) -> tuple[list[list[int]], list[int]]:
 
 
 @dataclass(frozen=True)
-class Slip:
-    """The words with which a reply slipped into a habit."""
+class Phrase:
+    """The last tokens of a sequence."""
 
-    tokens: list[int]  # the prompt, and the reply up to the end of its first marker
-    length: int  # of the marker and its lead-in
-    opens_reply: bool
+    tokens: list[int]
+    length: int
 
     @property
     def passage(self) -> Passage:
@@ -44,6 +43,32 @@ class Slip:
 
 
 @dataclass(frozen=True)
+class Slip(Phrase):
+    """The words with which a reply slipped into a habit."""
+
+    opens_reply: bool
+    better: Phrase | None = None  # what it could have said there instead
+    opens_sentence: bool = False  # a later one
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A whole reply, as it is compared."""
+
+    text: str
+    tokens: int
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How a prompt asks for a habit."""
+
+    kinds: list[str]  # of the built-in requests
+    words: list[str]  # that its markers match
+
+
+@dataclass(frozen=True)
 class Original:
     """The unedited model on the search prompts."""
 
@@ -51,3 +76,5 @@ class Original:
     marked: dict[str, list[int]]  # by habit: the prompts whose reply shows it
     slips: dict[str, list[Slip]]  # a few for each habit
     passages: list[Passage]  # of the neutral prompts
+    answers: dict[str, list[Answer]] = field(default_factory=dict)  # by habit
+    asking: dict[str, Asking] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from deburr.habits.finding import Detector, Finding
 from deburr.measure.answers import Answers
 from deburr.measure.degeneracy import copies, flaw
 from deburr.measure.intervals import rate_interval
+from deburr.measure.passages import Answer
 from deburr.results import Rates
 
 MARKED = "marked"
@@ -29,6 +30,10 @@ class Outcome:
     answer: str
     failure: str | None  # "marked", "empty", "looping", "garbled", "copied", or None for a success
     finding: Finding = Finding(0.0)
+
+    @property
+    def compared(self) -> Answer:
+        return Answer(self.answer, len(self.reply.tokens), self.reply.finish == "end")
 
 
 class _Enough(Exception):
@@ -48,16 +53,27 @@ class Replies:
         return list(self.draw_until(None, subject, prompts, tokens, whole, **options).values())
 
     def draw_until(
-        self, allowed: int | None, subject: Subject, prompts: Sequence[Prompt], tokens: int, whole: bool, **options: Any
+        self,
+        allowed: int | None,
+        subject: Subject,
+        prompts: Sequence[Prompt],
+        tokens: int,
+        whole: bool,
+        after: int = 0,
+        **options: Any,
     ) -> dict[int, Outcome]:
-        """The finished replies by index: all of them, unless more than `allowed` failed."""
+        """The finished replies by index: all of them, unless more than `allowed` failed.
+
+        A reply goes on for `after` tokens past its habit.
+        """
         opened = [self.answers.opened_by(prompt.tokens) for prompt in prompts]
         outcomes: dict[int, Outcome] = {}
         failures = 0
 
         def decided(index: int, reply: list[int]) -> bool:
-            due = len(reply) <= _CHECK_ALWAYS or len(reply) % _CHECK_EVERY == 0
-            return due and self.detector.certain_in(self.answers.text(opened[index], reply))
+            seen = len(reply) - after
+            due = seen > 0 and (seen <= _CHECK_ALWAYS or seen % _CHECK_EVERY == 0)
+            return due and self.detector.certain_in(self.answers.text(opened[index], reply[:seen]))
 
         def on_reply(index: int, reply: Reply) -> None:
             nonlocal failures
@@ -73,8 +89,12 @@ class Replies:
 
     def judge(self, prompt: Prompt, reply: Reply) -> Outcome:
         answer = self.answers.text(self.answers.opened_by(prompt.tokens), reply.tokens)
-        finding = self.detector.find(prompt.conversation.prompt, answer)
-        return Outcome(reply, answer, MARKED if finding.shown else flaw(answer), finding)
+        return judged(self.detector, prompt, reply, answer)
+
+
+def judged(detector: Detector, prompt: Prompt, reply: Reply, answer: str) -> Outcome:
+    finding = detector.find(prompt.conversation.prompt, answer)
+    return Outcome(reply, answer, MARKED if finding.shown else flaw(answer), finding)
 
 
 def rates(outcomes: Sequence[Outcome]) -> Rates:

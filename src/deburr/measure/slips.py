@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from deburr.data.encoded import Prompt
 from deburr.edit.live import Subject
 from deburr.measure.answers import Answers
-from deburr.measure.passages import Slip, unzipped
+from deburr.measure.passages import Phrase, Slip, unzipped
 from deburr.measure.replies import Outcome
 
 _LEAD_IN = 3  # tokens before the marker, where the model commits to it
 _LONGEST_MARKER = 12
 
 
-def slips_in(answers: Answers, prompts: Sequence[Prompt], outcomes: Sequence[Outcome]) -> list[Slip]:
-    return [_first_slip(answers, p.tokens, outcome) for p, outcome in zip(prompts, outcomes) if outcome.finding.spans]
+def slips_in(
+    answers: Answers, prompts: Sequence[Prompt], outcomes: Sequence[Outcome], lead_in: int = _LEAD_IN
+) -> list[Slip]:
+    return [
+        _first_slip(answers, p.tokens, outcome, lead_in)
+        for p, outcome in zip(prompts, outcomes)
+        if outcome.finding.spans
+    ]
 
 
-def _first_slip(answers: Answers, prompt: list[int], outcome: Outcome) -> Slip:
+def _first_slip(answers: Answers, prompt: list[int], outcome: Outcome, lead_in: int) -> Slip:
     reply, opened = outcome.reply.tokens, answers.opened_by(prompt)
     first = answers.start(opened, reply) or 0
 
@@ -29,11 +35,11 @@ def _first_slip(answers: Answers, prompt: list[int], outcome: Outcome) -> Slip:
     begins, ends = min(outcome.finding.spans, key=lambda span: span[1])
     begins = min(ends - len(outcome.answer[begins:ends].lstrip()), ends - 1)
     end = reaching(ends)
-    start = max(max(reaching(begins + 1) - 1, end - _LONGEST_MARKER) - _LEAD_IN, min(first, end - 1))
+    start = max(max(reaching(begins + 1) - 1, end - _LONGEST_MARKER) - lead_in, min(first, end - 1))
     return Slip(prompt + reply[:end], end - start, start == first)
 
 
-def margin(subject: Subject, slips: Sequence[Slip]) -> float:
+def margin(subject: Subject, slips: Sequence[Phrase]) -> float:
     """The mean negative log-probability of the slips: how far the model is from saying them."""
     totals = subject.read(
         *unzipped([slip.passage for slip in slips]),

@@ -10,11 +10,12 @@ from deburr.decoding import Decoding
 from deburr.edit.live import Subject
 from deburr.edit.space import first_edited_layer
 from deburr.errors import InputError
-from deburr.fit.fitter import GROUP
+from deburr.fit.lessons import GROUP
 from deburr.habits.markers import Markers
 from deburr.measure.baseline import measure_original
 from deburr.measure.evaluation import Evaluation
 from deburr.measure.holdout import score_holdout
+from deburr.measure.requests import find_asking
 from deburr.model.source import ModelSource
 from deburr.pipeline.exporting import destination_in
 from deburr.pipeline.inputs import Inputs
@@ -23,7 +24,7 @@ from deburr.study.output import earlier_result, require_usable
 
 _CONTEXT = 30  # characters on each side of a match
 # A default study, in full trials: the fit, the holdout and export, and each raced trial on average.
-_FIT_STEP, _FINISH, _RACED_TRIAL, _SURVEYS = 0.15, 6.0, 0.12, 4
+_FIT_STEP, _FINISH, _RACED_TRIAL, _SURVEYS = 0.35, 15.0, 0.12, 4
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def check(config: Config) -> Preflight:
     fit_lengths = [len(prompt.tokens) for splits in prompts.sets.values() for prompt in splits.fit]
     group = [length + settings.search.kl_tokens for length in sorted(fit_lengths)[-2 * GROUP :]]
     fit_bytes = engine.gradient_bytes(group, [settings.search.kl_tokens] * len(group), layers - first)
-    fit = settings.search.fit_steps * _FIT_STEP * 100 * len(task.targets) / len(target) * fitted
+    fit = (settings.search.fit_steps or 0) * _FIT_STEP * 100 * len(task.targets) / len(target) * fitted
     surveys, used = min(_SURVEYS, config.study.trials), engine.planner.used_bytes()
     raced = (config.study.trials - surveys) * (_RACED_TRIAL if config.study.racing else 1)
     return Preflight(
@@ -112,7 +113,11 @@ def evaluate(config: Config, candidate: str) -> Holdout:
     ):
         raise InputError(f"model {candidate} has another vocabulary than {config.model}, so they cannot be compared")
     task = inputs.definition.task(inputs.prompts(original), config.goals)
-    holdout = score_holdout(original, Subject(other), task, inputs.scorers)
+    evaluation = Evaluation(original, task, "search")
+    asking = {
+        h.name: find_asking(original, task, h, evaluation.draw(Subject(original), h, whole=True)) for h in task.targets
+    }
+    holdout = score_holdout(original, Subject(other), task, asking, inputs.scorers)
     return holdout.model_copy(update={"warnings": inputs.sets.notes + holdout.warnings})
 
 

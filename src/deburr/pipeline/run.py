@@ -26,7 +26,7 @@ from deburr.pipeline.reporting import report
 from deburr.pipeline.worker import Worker
 from deburr.results import FINISHED, OUT_OF_TIME, Holdout, Result, Trial
 from deburr.study.racing import Track
-from deburr.study.sampling import Sampler
+from deburr.study.sampling import Sampler, count_objectives
 from deburr.study.search import Searcher
 from deburr.study.stages import FIT, ORIGINAL, PROMPTS, SITES, Stages, directions_of, fit_round, holdout_of
 
@@ -40,33 +40,31 @@ def run(config: Config, observer: Observer | None = None) -> Result:
         model, stages, once, budget = worker.model, worker.stages, worker.stages.once, config.study.trials
 
         with worker.turn("prepare"):
-            inputs, settings = worker.inputs, worker.inputs.definition.settings
+            inputs, scorers, settings = worker.inputs, worker.inputs.scorers, worker.inputs.definition.settings
             prompts = once(PROMPTS, lambda: inputs.prompts(model.engine))
             task = inputs.definition.task(prompts, config.goals)
             sites = once(SITES, lambda: model.sites(must_merge=config.export.format == "merged"))
-            original = once(ORIGINAL, lambda: measure_original(model.engine, task, inputs.scorers))
+            original = once(ORIGINAL, lambda: measure_original(model.engine, task, scorers))
             worker.begin()
             directions = [
                 once(directions_of(number), partial(_directions, model, habit, task, settings.search))
                 for number, habit in enumerate(task.targets)
             ]
             unfitted = Space(settings.search, sites, directions)
-            fit = once(FIT, lambda: _fit(model, task, unfitted, original, settings.seed, stages))
+            fit = once(FIT, lambda: _fit(model, task, unfitted, original, stages))
 
         if worker.trials.unfinished(budget):
             worker.progress.phase("searching")
             space = Space(settings.search, sites, directions, fit)
-            sampler = Sampler(space, settings.seed, task.goals, worker.objectives)
-            searcher = partial(_searcher, model, task, space, original, inputs.scorers, config.study.racing)
-            searcher(sampler).run(worker.trials, stages, budget, deadline, worker.progress.trial_done)
+            _searcher(model, task, space, original, scorers, config.study.racing).run(
+                worker.trials, stages, budget, deadline, worker.progress.trial_done
+            )
 
         with worker.turn("finish"):
             worker.fetch_edits()
             if best := worker.best():
-                once(
-                    holdout_of(best.number),
-                    lambda: _holdout(model, task, worker.saved().edit(best, model), inputs.scorers, best),
-                )
+                edit = worker.saved().edit(best, model)
+                once(holdout_of(best.number), lambda: _holdout(model, task, original, edit, scorers, best))
                 worker.export(best)
             result = worker.progress.phase(OUT_OF_TIME if worker.trials.unfinished(budget) else FINISHED)
             report(config.output)
@@ -81,14 +79,14 @@ def _directions(model: Model, habit: Habit, task: Task, search: Search) -> Direc
     return find_directions(shown, neutral, search.rank, search.orthogonalize, search.winsorize)
 
 
-def _fit(model: Model, task: Task, space: Space, original: Original, seed: int, stages: Stages) -> Fit | None:
+def _fit(model: Model, task: Task, space: Space, original: Original, stages: Stages) -> Fit | None:
     if space.settings.method == "curve":
         return None
-    fitter, state = Fitter(model.engine, model.writers, space, task, seed), None
+    fitter, state = Fitter(model.engine, model.writers, space, task, original), None
     for number in range(fitter.rounds):
         state = stages.once(fit_round(number, fitter.rounds), partial(fitter.run_round, number, state))
     assert state is not None
-    return fitter.finish(state, original.slips)
+    return fitter.finish(state)
 
 
 def _searcher(
@@ -98,12 +96,12 @@ def _searcher(
     original: Original,
     scorers: Sequence[Scorer],
     racing: bool,
-    sampler: Sampler,
 ) -> Searcher:
     def edit(params: Params) -> Edit:
         found = space.edit(params)
         return found.preserving_norms(model.matrices) if space.settings.preserve_norms else found
 
+    sampler = Sampler(space, task.conditions.decoding.seed, task.goals, count_objectives([one.spec for one in scorers]))
     evaluation = Evaluation(model.engine, task, "search", scorers, original.passages)
     unraced = len(space.first_trials()) if racing else math.inf
     return Searcher(
@@ -111,5 +109,7 @@ def _searcher(
     )
 
 
-def _holdout(model: Model, task: Task, edit: Edit, scorers: Sequence[Scorer], trial: Trial) -> Holdout:
-    return score_holdout(model.engine, model.subject(edit), task, scorers, trial)
+def _holdout(
+    model: Model, task: Task, original: Original, edit: Edit, scorers: Sequence[Scorer], trial: Trial
+) -> Holdout:
+    return score_holdout(model.engine, model.subject(edit), task, original.asking, scorers, trial)

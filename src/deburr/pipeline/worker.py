@@ -23,6 +23,7 @@ from deburr.study.artifacts import Artifacts
 from deburr.study.databases import PostgreSQL, open_database
 from deburr.study.definition import require_unchanged
 from deburr.study.output import earlier_result, require_usable
+from deburr.study.sampling import count_objectives
 from deburr.study.stages import DEFINITION, ORIGINAL, Stages, holdout_of
 from deburr.study.trials import Record, Trials
 
@@ -40,7 +41,6 @@ class Worker:
         self.inputs = Inputs.read(config, self.stages)
         loading = partial(self.progress.interlude, "loading the model")
         self.model = replace(self.inputs.model(), on_attempt=self.progress.batch, while_loading=loading)
-        self.objectives = 2 + sum(scorer.role == "objective" for scorer in config.scorers)
         self._trials: Trials | None = None
         self._exported: Trial | None = None
         self._destination = destination_in(config, self.model, lambda: [record.trial for record in self._records()])
@@ -114,7 +114,7 @@ class Worker:
 
     def _join(self) -> None:
         output, earlier = self._config.output, earlier_result(self._config.output)
-        self._trials = Trials(self._database, self.objectives)
+        self._trials = Trials(self._database, count_objectives(self._config.scorers))
         known = len(earlier.trials) if earlier else 0
         if len(self._records()) < known:
             raise InputError(
@@ -149,6 +149,7 @@ class Worker:
             [r.trial for r in records if r.trial.state != "failed"],
             select([r.trial for r in records], config.goals),
         )
+        selected = self._selected(best) if best else None
         return Result(
             model=config.model,
             phase="",
@@ -160,7 +161,8 @@ class Worker:
             trials=trials,
             failed=[record.trial for record in records if record.trial.state == "failed"],
             front=pareto_front(trials),
-            selected=best and self._selected(best),
+            selected=selected,
+            verdict=selected and selected.holdout and selected.holdout.verdict,
             export=self._destination.name if best and best == self._exported else None,
             notes=list(self._notes()) if original else [],
             trial_seconds={record.trial.number: record.seconds for record in records},

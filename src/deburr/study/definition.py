@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from deburr.config import Config, PromptSource, Sampling, Search, set_name
 from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompts
-from deburr.decoding import Decoding
+from deburr.decoding import USUAL, Decoding
 from deburr.errors import InputError
 from deburr.files import digest
 from deburr.habits.habit import Conditions, Habit, Task
@@ -20,8 +20,8 @@ from deburr.model.fingerprint import Fingerprint
 from deburr.results import FORMAT_VERSION
 
 _LIBRARIES = ("deburr", "torch", "transformers", "optuna", "numba")
-_USUAL_SAMPLING = {"temperature": 0.7, "top_p": 0.95, "top_k": 50}
 _TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
+_WORDING_STEPS, _BEHAVIOUR_STEPS = 120, 45
 NO_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
 
 
@@ -43,6 +43,8 @@ class Settings(BaseModel, frozen=True):
         keys: dict[str, Any] = dict.fromkeys(cls.model_fields, True) | {"loading": {"quantize"}}
         given = config.model_dump(include=keys, exclude_unset=True, exclude_none=True)
         values = config.model_dump(include=keys) | {"decoding": _as_deployed(generation_config)}
+        wording = any(target.remove == "wording" for target in config.targets.values())
+        values["search"]["fit_steps"] = _WORDING_STEPS if wording else _BEHAVIOUR_STEPS
         values = stored.model_dump() if stored else values
         for key, value in given.items():
             if (key, value) != ("dtype", "auto"):
@@ -57,7 +59,8 @@ class Settings(BaseModel, frozen=True):
 def _as_deployed(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     own = {key: generation_config[key] for key in NO_SAMPLING if generation_config.get(key) is not None}
     own |= {"top_k": max(own["top_k"], 0)} if "top_k" in own else {}  # vLLM turns it off with -1
-    return _TRANSFORMERS_SAMPLING | own if own or generation_config.get("do_sample") else dict(_USUAL_SAMPLING)
+    usual = {key: getattr(USUAL, key) for key in NO_SAMPLING}
+    return _TRANSFORMERS_SAMPLING | own if own or generation_config.get("do_sample") else usual
 
 
 class HabitSpec(BaseModel, frozen=True):
@@ -86,7 +89,9 @@ class Definition(BaseModel, frozen=True):
         for key, spec in self.habits.items():
             markers = Markers(spec.markers, loose=self.begun_in_format == 1)
             goal = goals[spec.name] if spec.min_rate is None else spec.min_rate
-            habits.append(Habit(spec.name, markers, prompts.sets[key], goal, stays=spec.remove is None))
+            habits.append(
+                Habit(spec.name, markers, prompts.sets[key], goal, spec.remove is None, spec.remove == "wording")
+            )
         conditions = Conditions(
             settings.drawn,
             settings.max_new_tokens,

@@ -31,8 +31,8 @@ def migrated(file: str, content: Any, artifacts: Artifacts) -> Any:
     if file == "baseline.json":
         return content | {"marked": {LONE_HABIT: content["marked"]}, "slips": {LONE_HABIT: content["spans"]}}
     if file.startswith("fit-round-"):
-        slips = {kind: {LONE_HABIT: content[f"{kind}_spans"]} for kind in ("original", "surviving")}
-        return {"fit": _fit(content), **slips}
+        lesson = {"slips": content["original_spans"], "survivors": content["surviving_spans"]}
+        return {"fit": _fit(content), "lessons": {LONE_HABIT: lesson}}
     if file == "fit.safetensors":
         return _fit(content) if "strengths" in content else None
     if file.startswith("holdout-") and content["keep"]:

@@ -9,12 +9,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
 from deburr.habits.habit import Habit
+from deburr.measure.comparison import Comparison
 from deburr.measure.evaluation import Evaluation
 from deburr.measure.passages import Original
 from deburr.measure.replies import MARKED, Outcome, with_copies_failed
@@ -28,6 +30,8 @@ _DOUBT = 1.0  # standard errors given to the trial
 _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
 _MARGIN_KEPT = 0.9
 _MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the habit to be gone
+_FLAGGED_TRIES = 8
+_NEVER_WANTED = ("loops",)
 MARGIN = "margin"
 
 
@@ -62,6 +66,15 @@ class Race:
         """How far over its goal a habit may be, and the trial still win."""
         return 1.0 if self.rival is None else shortfall(self.rival.rates, self.evaluation.task.goals)
 
+    @property
+    def only_kl_can_win(self) -> bool:
+        """A rival with side effects can be beaten at any KL, but when many have them, so will the rest."""
+        if self.rival is None or self.slack:
+            return False
+        goals = self.evaluation.task.goals
+        flagged = sum(bool(one.trial.flags) and not shortfall(one.rates, goals) for one in self.earlier)
+        return not self.rival.trial.flags or flagged >= _FLAGGED_TRIES
+
     def allowed(self, habit: Habit) -> int:
         return math.floor((habit.goal + self.slack) * len(habit.prompts.search) + 1e-9)
 
@@ -86,6 +99,7 @@ class Evidence:
     outcomes: Mapping[str, list[Outcome]] = field(default_factory=dict)
     replied: bool = False
     scores: Scores | None = None
+    flags: list[str] = field(default_factory=list)
 
     @property
     def prompt_kls(self) -> list[np.ndarray]:
@@ -123,7 +137,7 @@ def _kl(count: int | None, race: Race, known: Evidence) -> Decision:
         known = replace(known, kl=ratio * rival.trial.objectives[1])
     later = (record for record in race.earlier if record.trial.number > rival.trial.number)
     bar = _WORTHWHILE * _DEARER ** sum(record.replied and record.trial.state == "abandoned" for record in later)
-    hopeless = not race.slack and ratio - _DOUBT * error > bar
+    hopeless = race.only_kl_can_win and ratio - _DOUBT * error > bar
     return Decision(known, f"no worthwhile gain in KL over trial {rival.trial.number}" if hopeless else None)
 
 
@@ -190,6 +204,19 @@ def _scores(race: Race, known: Evidence) -> Decision:
     return Decision(replace(known, constraints=known.constraints | violations))
 
 
+def _side_effects(race: Race, known: Evidence) -> Decision:
+    task, flags = race.evaluation.task, []
+    detectors, sampled = [habit.detector for habit in task.targets], not task.conditions.decoding.greedy
+    for habit in task.targets:
+        rows = zip(habit.prompts.search, race.track.original.answers.get(habit.name, ()), known.outcomes[habit.name])
+        whole = [(prompt.conversation, old, new.compared) for prompt, old, new in rows if new.failure != MARKED]
+        sides: list[Any] = list(zip(*whole)) or [(), (), ()]
+        changes = Comparison(sides[0], sides[1], sides[2], detectors, habit.name, sampled).changes()
+        # When a whole behaviour goes, its replies have to say something else.
+        flags += [one.name for one in changes if one.flagged and (habit.keeps_meaning or one.name in _NEVER_WANTED)]
+    return Decision(replace(known, flags=sorted(set(flags))))
+
+
 STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
     _margin,
     partial(_kl, 12),
@@ -199,6 +226,7 @@ STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
     _keeps,
     _replies,
     _scores,
+    _side_effects,
 )
 
 
@@ -225,7 +253,13 @@ def run_race(track: Track, claim: Claim, subject: Subject) -> Record:
     others = [scores.scores[spec.label] * (-1 if spec.direction == "maximize" else 1) for spec in custom]
     shared = {name: value for name, value in scores if name in Trial.model_fields}
     return Record(
-        trial(state="complete", objectives=[scores.rate, scores.kl, *others], rates=known.rates, **shared),
+        trial(
+            state="complete",
+            objectives=[scores.rate, scores.kl, *others],
+            rates=known.rates,
+            flags=known.flags,
+            **shared,
+        ),
         rates=dict(known.rates),
         prompt_kls=[float(row.mean()) for row in known.prompt_kls],
         failed_prompts={

@@ -11,11 +11,17 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from deburr.config import ScorerSpec
 from deburr.edit.space import Space
 from deburr.study.trials import Record
 
 _BEST_SHOWN, _LATEST_SHOWN = 40, 80
 _RANDOM_TRIALS = 10
+_FLAG = 0.01  # a side effect counts as missing the goal by this much
+
+
+def count_objectives(scorers: Sequence[ScorerSpec]) -> int:
+    return 2 + sum(scorer.role == "objective" for scorer in scorers)
 
 
 class Sampler:
@@ -53,7 +59,9 @@ class Sampler:
     def _violation(self, record: Record) -> float:
         """Missing a goal counts as a broken constraint, which spends the search near the goals."""
         misses = [record.rates[name] - goal for name, goal in self._goals.items()]
-        return sum(max(value, 0) for value in (*misses, *record.trial.constraints.values()))
+        return sum(
+            max(value, 0) for value in (*misses, *record.trial.constraints.values(), _FLAG * len(record.trial.flags))
+        )
 
     def _as_seen(self, record: Record) -> FrozenTrial:
         return create_trial(

@@ -55,4 +55,5 @@ def _outcome(trial: Trial) -> str:
     if trial.state != "complete":
         return f"{trial.state}: {trial.reason}"
     rates = ", ".join(f"{name if len(trial.rates) > 1 else 'rate'} {rate:.0%}" for name, rate in trial.rates.items())
-    return f"{rates}, KL {trial.kl:.4f}" + (f" (breaks {', '.join(trial.broken)})" if trial.broken else "")
+    remarks = [*(f"breaks {name}" for name in trial.broken), *trial.flags]
+    return f"{rates}, KL {trial.kl:.4f}" + f" ({'; '.join(remarks)})" * bool(remarks)
