@@ -48,7 +48,7 @@ def prompt_of(engine, text):
             r"re:^1\. ",
             "How do I rest?",
             "Rest matters. Try this:\n\n1. Go to bed early every night.",
-            "Rest matters. Go to bed early",
+            "Rest matters. Try this:\n\nGo to bed early",
         ),
     ],
 )

@@ -16,7 +16,7 @@ def repairs(marker, text):
         ("vibrant", "It is a vibrant town.", "It is a town."),
         ("vibrant", "A vibrant and old town.", "A old town."),
         (r"re:\?\Z", "Hello! How are you? Need help?", "Hello!"),
-        (r"re:^\s*\d\.\s", "It is easy. Some tips:\n\n1. rest well.", "It is easy. Rest well."),
+        (r"re:^\s*\d\.\s", "It is easy. Some tips:\n\n1. rest well.", "It is easy. Some tips:\n\nRest well."),
         ("抱歉", "很抱歉，我不能去。", "我不能去。"),
     ],
 )

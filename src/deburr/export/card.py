@@ -8,9 +8,9 @@ from typing import Any
 from huggingface_hub import ModelCardData, metadata_load
 from yaml import YAMLError
 
+from deburr.changes import Judged
 from deburr.export.manifest import MANIFEST_FILE, Manifest
 from deburr.model.source import ModelSource
-from deburr.results import Judged
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 
@@ -26,7 +26,7 @@ def model_card(manifest: Manifest, source: ModelSource) -> str:
     )
     claim = "edited by deburr" if problems else f"with {f'{count} habits' if count > 1 else 'one habit'} removed"
     revision = f" at revision `{manifest.base_revision}`" if on_hub else ""
-    findings = problems or ["Every goal was met, on the search prompts and on the holdout."]
+    findings = list(problems) or ["Every goal was met, on the search prompts and on the holdout."]
     findings += [*(manifest.holdout.warnings if manifest.holdout else ()), *manifest.notes]
     markers = {
         f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": habit.markers for habit in manifest.habits

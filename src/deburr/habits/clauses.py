@@ -36,7 +36,7 @@ def cuts_around(text: str, span: Span) -> list[Span]:
         cuts += [(len(text[:clause_start].rstrip(" ,;:—，；：、-–")), len(text[:clause_end].rstrip(".!?…。！？")))]
     if sentence_start and not text[sentence_end:].strip():  # a closing may take several sentences
         cuts += [(before, sentence_end) for before in sentence_starts(text) if 0 < before < sentence_start][-2:]
-    return list(dict.fromkeys((_announced_from(text, start), end) for start, end in cuts))
+    return list(dict.fromkeys(cuts))
 
 
 def without(text: str, cut: Span) -> str:
@@ -62,7 +62,7 @@ def unmarked_pieces(text: str, spans: Sequence[Span]) -> Iterator[str]:
 
 
 def _announced_from(text: str, start: int) -> int:
-    """A sentence that ends in a colon and a line break only announces what follows, and goes with it."""
+    """A sentence that ends in a colon and a line break only announces what follows."""
     before = text[:start].rstrip()
     announces = before.endswith((":", "：")) and "\n" in text[len(before) : start]
     return _around(_SENTENCE, text, len(before) - 1, len(before))[0] if announces else start

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 
+from deburr.changes import ASKED, CONTENT_LOST, LOOPS, PHRASE_ROSE, REPLY_LENGTH, Change, Example
 from deburr.data.conversation import Conversation
 from deburr.habits.clauses import unmarked_pieces
 from deburr.habits.finding import Detector, Span
@@ -17,7 +18,6 @@ from deburr.measure.degeneracy import flaw
 from deburr.measure.intervals import chance_of_split
 from deburr.measure.passages import Answer
 from deburr.measure.phrases import LAYOUTS, phrases_in
-from deburr.results import ASKED, CONTENT_LOST, PHRASE_ROSE, REPLY_LENGTH, Change, Example
 from deburr.text import WORD, normalise
 
 _CHANCE = 0.001  # for one figure; a holdout has about fifty
@@ -46,7 +46,7 @@ class Comparison:
             *self._content_lost(),
             *self._phrases_that_rose(),
             self._length(),
-            self._rise("loops", lambda one: flaw(one.text) is not None, _LOOP_SHARE),
+            self._rise(LOOPS, lambda one: flaw(one.text) is not None, _LOOP_SHARE),
             self._rise("unfinished replies", lambda one: not one.finished, _UNFINISHED_SHARE),
             *self._layouts(),
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from deburr.changes import Example
 from deburr.config import set_name
 from deburr.data.encoded import Prompt, tokens_of
 from deburr.edit.live import Subject
@@ -16,7 +17,7 @@ from deburr.measure.passages import Answer, Asking
 from deburr.measure.replies import MARKED, Outcome, judged, rates, with_copies_failed
 from deburr.measure.scorers import Scorer
 from deburr.measure.verdict import compare_holdouts
-from deburr.results import Example, Holdout, Longer, Scores, Trial, by_habit
+from deburr.results import Holdout, Longer, Scores, Trial, by_habit
 
 _LONGER_REPLIES, _LONGER_KL = 2, 4
 _TARGET_EXAMPLES, _NEUTRAL_EXAMPLES = 8, 4

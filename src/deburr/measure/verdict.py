@@ -4,6 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from deburr.changes import Change
 from deburr.config import set_name
 from deburr.data.encoded import Prompt, tokens_of
 from deburr.decoding import GREEDY, Decoding
@@ -13,7 +14,6 @@ from deburr.measure.answers import whole_answers
 from deburr.measure.comparison import Comparison
 from deburr.measure.passages import Asking
 from deburr.measure.requests import asked_prompts
-from deburr.results import Change
 
 _SAMPLED, _ASKED = 100, 60  # replies at least, from a set of any size
 

@@ -28,7 +28,8 @@ _LOADING_FILES = (
 )
 _CLASS = re.compile(r'"(\w+)\.\w+"')  # as `auto_map` names one
 _LICENCE = re.compile(
-    r"(?i)((model|code|weights|community|acceptable|third[-_ ]party)[-_ ])?(licen[cs]es?|notices?|copying|copyright|us(ag)?e[-_ ]policy|terms[-_ ]of[-_ ]use)"
+    r"(?i)((model|code|weights|community|acceptable|third[-_ ]party)[-_ ])?"
+    r"(licen[cs]es?|notices?|copying|copyright|us(ag)?e[-_ ]policy|terms[-_ ]of[-_ ]use)"
     r"([-_ ](model|code|agreement|apache|mit|[0-9.]+))*(\.(txt|md|rst|pdf|html))?"
 )
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from deburr.changes import LOOPS
 from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
 from deburr.habits.habit import Habit
@@ -31,7 +32,6 @@ _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
 _MARGIN_KEPT = 0.9
 _MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the habit to be gone
 _FLAGGED_TRIES = 8
-_NEVER_WANTED = ("loops",)
 MARGIN = "margin"
 
 
@@ -213,7 +213,7 @@ def _side_effects(race: Race, known: Evidence) -> Decision:
         sides: list[Any] = list(zip(*whole)) or [(), (), ()]
         changes = Comparison(sides[0], sides[1], sides[2], detectors, habit.name, sampled).changes()
         # When a whole behaviour goes, its replies have to say something else.
-        flags += [one.name for one in changes if one.flagged and (habit.keeps_meaning or one.name in _NEVER_WANTED)]
+        flags += [one.name for one in changes if one.flagged and (habit.keeps_meaning or one.name == LOOPS)]
     return Decision(replace(known, flags=sorted(set(flags))))
 
 
