@@ -28,6 +28,11 @@ def test_no_cut_leaves_a_sentence_without_its_end():
     assert repairs(r"re:\?\Z", "Hello! How are you?") == {"Hello!"}
 
 
+def test_no_cut_takes_a_clause_that_says_more_than_the_habit():
+    found = repairs("vibrant", "Kyoto, set in a green valley, is a vibrant city of many temples.")
+    assert found and all("is a" in text and "many temples" in text for text in found)
+
+
 def test_what_lies_outside_the_marked_clauses():
     text = "I'm sorry about it, but I can't. Ask Bo. Sorry! Bye."
     pieces = unmarked_pieces(text, Markers(["sorry"]).find("", text).spans)

@@ -9,6 +9,7 @@ _SENTENCE_END = r"[.!?…]+[\"'”’)\]*]*(?=\s|$)|[。！？]+|\n"
 _SENTENCE = re.compile(_SENTENCE_END)
 _CLAUSE = re.compile(rf"{_SENTENCE_END}|[,;:][\"”*]*(?=\s|$)|[—，；：、]| [-–] ")
 _REST_OF_WORD, _NEXT_WORD = re.compile(r"[A-Za-zÀ-ɏͰ-ӿ'’-]*"), re.compile(r" *[^\W\d]+,?(?= )")
+_LEADING_WORDS, _INNER_WORDS = 9, 3  # that a cut may take beside the marked ones
 
 
 def sentence_starts(text: str) -> list[int]:
@@ -36,7 +37,12 @@ def cuts_around(text: str, span: Span) -> list[Span]:
         cuts += [(len(text[:clause_start].rstrip(" ,;:—，；：、-–")), len(text[:clause_end].rstrip(".!?…。！？")))]
     if sentence_start and not text[sentence_end:].strip():  # a closing may take several sentences
         cuts += [(before, sentence_end) for before in sentence_starts(text) if 0 < before < sentence_start][-2:]
-    return list(dict.fromkeys(cuts))
+    # A long clause says more than the habit, and one from inside a sentence may hold its verb.
+    limits = {begin: _LEADING_WORDS if begin == sentence_start else _INNER_WORDS for begin, _ in cuts}
+    marked, closing = len(text[start:end].split()), closes_sentence(text, span)
+    return [
+        cut for cut in dict.fromkeys(cuts) if closing or len(text[cut[0] : cut[1]].split()) - marked <= limits[cut[0]]
+    ]
 
 
 def without(text: str, cut: Span) -> str:
