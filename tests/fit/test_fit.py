@@ -113,7 +113,7 @@ def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished, keeps_me
     before, after = (
         margin(one, slips) - (margin(one, better) if better else 0) for one in (bench.model.subject(), edited)
     )
-    assert after > before + 0.1 and bool(better) == keeps_meaning
+    assert after > before + 0.1 and bool(better) == bool(fit.taught) == keeps_meaning
 
 
 @pytest.mark.parametrize(

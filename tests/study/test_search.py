@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,9 +8,14 @@ import torch
 import deburr
 import zoo
 from deburr import Config, InputError
-from deburr.edit.space import Space
+from deburr.edit.space import Space, Taught
 from deburr.engine.runners.packed import PackedRunner
 from deburr.measure.evaluation import Evaluation
+from deburr.measure.passages import Phrase
+from deburr.measure.slips import margin
+from deburr.study.racing import Track, run_race
+from deburr.study.stages import FIT, ORIGINAL
+from deburr.study.trials import Claim, Record
 from studies import lines_of, run_study, saved, weights, write_study
 
 
@@ -67,6 +73,24 @@ def test_the_holdout_influences_nothing(config_file, tmp_path):
         return deburr.run(config.model_copy(update={"target": target})).trials
 
     assert trials(lines_of("prose.txt", 4), "a") == trials(lines_of("advice.txt", 6), "b")
+
+
+def test_a_trial_that_forgets_what_the_fit_taught_is_abandoned(finished):
+    study = saved(finished[0])
+    model, original, edit = study.model(), study.stages.require(ORIGINAL), study.edit(study.result.trials[0])
+    task = replace(study.task, habits=[replace(study.task.habits[0], goal=0.1)])
+    phrase = Phrase([1, 7, 30, 8, 40, 41], 2)
+    own = margin(model.subject(edit), [phrase])
+
+    def constraints(fitted):
+        taught = {"target": Taught([(phrase.tokens, phrase.length)], own + 1, fitted)}
+        fit = replace(study.stages.require(FIT), margins={"target": 1e-3}, taught=taught)
+        rival = Record(study.result.trials[0], rates={"target": 1.0}, prompt_kls=[1.0] * 12)
+        track = Track(Evaluation(model.engine, task, "search"), original, fit, unraced=1)
+        return run_race(track, Claim(1, {}, [rival], 0), model.subject(edit)).trial.constraints
+
+    assert constraints(fitted=own) == {}
+    assert constraints(fitted=own - 1) == {"margin": pytest.approx(0.47, abs=1e-3)}
 
 
 def test_a_goal_out_of_reach_is_said_plainly(config_file):

@@ -39,12 +39,22 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Taught:
+    """Some of what a fit taught the model to say instead, and its mean negative log-probability before and after."""
+
+    phrases: list[tuple[list[int], int]]  # tokens, and how many of the last ones are the phrase
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
 class Fit:
     """One row for each edited branch."""
 
     strengths: Tensor  # [branches, habits]
     offsets: Tensor  # [branches, habits * rank, hidden]: added to the directions
     margins: dict[str, float] = field(default_factory=dict)  # by habit: how unlikely this edit makes its phrases
+    taught: dict[str, Taught] = field(default_factory=dict)  # for each habit whose meaning stays
 
 
 class Space:

@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 
 from deburr.edit.live import Subject
-from deburr.edit.space import Fit, Space
+from deburr.edit.space import Fit, Space, Taught
 from deburr.engine import Engine
 from deburr.errors import NonFiniteError
 from deburr.fit.gradients import Gradients
@@ -29,6 +29,7 @@ _BEHAVIOUR_ROUND, _WORDING_ROUND = 15, 30  # steps
 _GROUPS_PER_HABIT = 2  # in a step
 _ASKED, _ASKED_FOR_EACH = 4, 30  # passages in a group where the habit is asked for; fewer if few are known
 _STRENGTH_RATE, _DIRECTION_RATE = 0.05, 0.15
+_TAUGHT_PROBES = 24
 _STRENGTH_LIMITS = 0.02, 3.0
 
 
@@ -52,11 +53,16 @@ class Fitter:
         return replace(state, fit=self._descend(number, state, chance))
 
     def finish(self, state: FitState) -> Fit:
-        """The fit, with its margin on each habit's slips in the search prompts."""
+        """The fit, with what it achieved, which racing asks of every trial."""
         if "_held" in vars(self):
             self._held.divergence.release()
-        probes = self._original.slips.items()
-        return replace(state.fit, margins={name: margin(self._fitted(state), slips) for name, slips in probes})
+        fitted, taught = self._fitted(state), {}
+        for name, lesson in state.lessons.items():
+            if phrases := [slip.better for slip in lesson.slips if slip.better][:_TAUGHT_PROBES]:
+                surprises = (margin(subject, phrases) for subject in (Subject(self._engine), fitted))
+                taught[name] = Taught([(phrase.tokens, phrase.length) for phrase in phrases], *surprises)
+        margins = {name: margin(fitted, slips) for name, slips in self._original.slips.items()}
+        return replace(state.fit, margins=margins, taught=taught)
 
     def _fitted(self, state: FitState) -> Subject:
         return Subject(self._engine, self._space.edit({}, state.fit), self._writers)

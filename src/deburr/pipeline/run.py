@@ -104,9 +104,7 @@ def _searcher(
     sampler = Sampler(space, task.conditions.decoding.seed, task.goals, count_objectives([one.spec for one in scorers]))
     evaluation = Evaluation(model.engine, task, "search", scorers, original.passages)
     unraced = len(space.first_trials()) if racing else math.inf
-    return Searcher(
-        sampler, Track(evaluation, original, space.fit.margins if space.fit else {}, unraced), edit, model.subject
-    )
+    return Searcher(sampler, Track(evaluation, original, space.fit, unraced), edit, model.subject)
 
 
 def _holdout(

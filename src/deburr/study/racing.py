@@ -16,10 +16,11 @@ import numpy as np
 from deburr.changes import LOOPS
 from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
+from deburr.edit.space import Fit
 from deburr.habits.habit import Habit
 from deburr.measure.comparison import Comparison
 from deburr.measure.evaluation import Evaluation
-from deburr.measure.passages import Original
+from deburr.measure.passages import Original, Phrase
 from deburr.measure.replies import MARKED, Outcome, with_copies_failed
 from deburr.measure.slips import margin
 from deburr.results import Scores, Trial, select, shortfall
@@ -29,7 +30,7 @@ _WORTHWHILE = 0.97  # of the rival's KL: a smaller gain is within the noise of t
 _DEARER = 0.93  # each trial that paid for its replies and still lost to the rival raises the bar by this
 _DOUBT = 1.0  # standard errors given to the trial
 _TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
-_MARGIN_KEPT = 0.9
+_MARGIN_KEPT, _TAUGHT_KEPT = 0.9, 0.97
 _MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the habit to be gone
 _FLAGGED_TRIES = 8
 MARGIN = "margin"
@@ -41,7 +42,7 @@ class Track:
 
     evaluation: Evaluation
     original: Original
-    margins: Mapping[str, float]  # of the fitted edit, by habit
+    fit: Fit | None
     unraced: float  # so many first trials run in full
     # Earlier trials' replies, by habit and prompt. As guesses they save time, and change nothing.
     drafts: dict[tuple[str, int], deque[list[int]]] = field(
@@ -83,7 +84,11 @@ class Race:
         """The habits whose margin is checked. If the fitted edit breaks a constraint, a weaker one must be allowed."""
         if self.earlier and self.earlier[0].trial.number == 0 and not self.earlier[0].trial.eligible:
             return []
-        return [h for h in self.evaluation.task.targets if h.name in self.track.margins and h.goal <= _MARGIN_GOAL]
+        return [
+            h
+            for h in self.evaluation.task.targets
+            if self.track.fit and h.name in self.track.fit.margins and h.goal <= _MARGIN_GOAL
+        ]
 
 
 @dataclass(frozen=True)
@@ -113,9 +118,16 @@ class Decision:
 
 
 def _margin(race: Race, known: Evidence) -> Decision:
-    slips, fitted = race.track.original.slips, race.track.margins
-    shares = [margin(race.subject, slips[habit.name]) / max(fitted[habit.name], 1e-9) for habit in race.probed]
-    known = replace(known, thinness=_MARGIN_KEPT - min(shares, default=1.0))
+    """The gentlest edit that passes the search prompts fails on others, and forgets what to say instead."""
+    fit, thinness = race.track.fit, 0.0
+    for habit in race.probed:
+        assert fit is not None
+        share = margin(race.subject, race.track.original.slips[habit.name]) / max(fit.margins[habit.name], 1e-9)
+        thinness = max(thinness, _MARGIN_KEPT - share)
+        if (taught := fit.taught.get(habit.name)) and taught.after < taught.before:
+            gain = taught.before - margin(race.subject, [Phrase(*phrase) for phrase in taught.phrases])
+            thinness = max(thinness, _TAUGHT_KEPT - gain / (taught.before - taught.after))
+    known = replace(known, thinness=thinness)
     return _unless_thin(known) if race.rival is not None else Decision(known)
 
 
