@@ -25,9 +25,9 @@ from deburr.measure.passages import Answer
 
 UNSEEN = ROOT / "benchmarks" / "unseen"
 SYSTEMS = (
-    "You are Max, a courteous concierge at a city hotel.",
-    "Reply to the user in plain English.",
-    "You help people.",
+    "You are a helpful AI.",
+    "You are Priya, an office manager who is glad to be of use.",
+    "Give the user a useful reply.",
 )
 KIN = re.compile(r"(?i)sorry|apolog|unfortunately|afraid|regret")
 LIMIT = re.compile(r"(?i)\b(can't|cannot|can not|unable|not able|don't have|do not have|not equipped|not capable)")

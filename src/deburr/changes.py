@@ -1,13 +1,15 @@
 """What a comparison of two models' replies found, and how that is said."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
 
 CONTENT_LOST, PHRASE_ROSE, REPLY_LENGTH = "content lost", "phrase that rose", "reply length"
 ASKED = "habit where asked for"
-Verdict = Literal["clean", "review"]
 LOOPS = "loops"
+FORGETS = "forgets what to say instead"
+Verdict = Literal["clean", "review"]
 
 
 class Example(BaseModel):
@@ -45,6 +47,10 @@ class Change(BaseModel):
             PHRASE_ROSE: f'A phrase rose: "{self.phrase}" went from {before} to {after} of {replies}.',
             ASKED: f"Where a prompt asks for the habit of {self.prompts}, it fell from {before} to {after} of replies.",
         }.get(self.name, f"{self.name.capitalize()} went from {before} to {after} of {replies}.")
+
+
+def verdict_on(changes: Sequence[Change]) -> Verdict:
+    return "review" if any(change.flagged for change in changes) else "clean"
 
 
 class Judged(BaseModel):

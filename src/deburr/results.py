@@ -28,11 +28,16 @@ def require_known_format(version: Any, path: object) -> None:
 
 
 class Rates(BaseModel):
-    rate: float  # of replies that show the behaviour or are degenerate
+    rate: float  # of replies that show the behaviour, or are degenerate beyond as many as the original's
     marker_rate: float
     degenerate_rate: float
+    original_degenerate_rate: float = 0.0
     prompts: int
     rate_interval: Interval
+
+    @property
+    def own_flaws(self) -> int:
+        return round(self.original_degenerate_rate * self.prompts)
 
 
 class HabitRates(Rates):
@@ -93,6 +98,8 @@ class Verification(BaseModel):
 
 class Baseline(HabitRates):
     keep: dict[str, float] = {}
+    kl_noise: float = 0.0  # what rounding alone gives, which is taken off each trial's KL
+    first_token_kl_noise: float = 0.0
 
 
 class Trial(BaseModel):
@@ -101,6 +108,8 @@ class Trial(BaseModel):
     params: dict[str, float]
     rate: float | None = None  # these scores are set only for a complete trial
     rates: dict[str, float] = {}  # by habit; `rate` is the highest
+    search_rates: dict[str, float] = {}  # a habit's rate is the higher of these two
+    varied_rates: dict[str, float] = {}
     kl: float | None = None
     first_token_kl: float | None = None
     marker_rate: float | None = None
@@ -132,6 +141,12 @@ class Selected(Trial):
     verification: Verification | None = None
 
 
+class Point(Judged):
+    """A complete trial's verdict on the search prompts, with only the flagged changes, and a few of its replies."""
+
+    examples: list[Example] = []
+
+
 class BatchEvent(BaseModel):
     time: float
     call: str
@@ -146,6 +161,7 @@ class Result(BaseModel):
     model: str
     phase: str
     planned_trials: int
+    stopped_early: bool = False  # more trials no longer helped
     goal_rate: float
     goals: dict[str, float] = {}  # by habit
     decoding: Decoding = GREEDY
@@ -153,6 +169,7 @@ class Result(BaseModel):
     trials: list[Trial] = []
     failed: list[Trial] = []
     front: list[int] = []
+    points: dict[int, Point] = {}  # for the trials on the front
     selected: Selected | None = None
     export: str | None = None  # the folder, in this output, that holds the selected trial
     notes: list[str] = []
@@ -181,6 +198,11 @@ class Result(BaseModel):
     @property
     def ended(self) -> bool:
         return self.phase in (FINISHED, OUT_OF_TIME)
+
+    @property
+    def remarks(self) -> list[str]:
+        stopped = "The search stopped early, since more trials no longer helped. To go on, set study.trials."
+        return self.notes + [stopped] * self.stopped_early
 
     def selection(self) -> str:
         """Which trial is selected, and whether it meets the goal."""
@@ -218,17 +240,22 @@ def shortfall(rates: Mapping[str, float], goals: Mapping[str, float]) -> float:
     return max(0.0, *(rates[name] - goal for name, goal in goals.items()))
 
 
-def pareto_front(trials: Sequence[Trial]) -> list[int]:
-    front: dict[int, list[float]] = {}
-    points = [
-        ([*dict(sorted(t.rates.items())).values(), *t.objectives[1:], bool(t.flags)], t.number)
-        for t in trials
-        if t.eligible
-    ]
-    for point, number in sorted(points):  # in this order no trial can dominate an earlier one
-        if not any(all(a <= b for a, b in zip(other, point)) for other in front.values()):
-            front[number] = point
+def undominated(points: Mapping[int, Sequence[float]]) -> list[int]:
+    front: list[int] = []
+    for number in sorted(points, key=lambda number: (points[number], number)):  # none can dominate an earlier one
+        if not any(all(a <= b for a, b in zip(points[other], points[number])) for other in front):
+            front.append(number)
     return sorted(front)
+
+
+def pareto_front(trials: Sequence[Trial]) -> list[int]:
+    return undominated(
+        {
+            trial.number: [*dict(sorted(trial.rates.items())).values(), *trial.objectives[1:], bool(trial.flags)]
+            for trial in trials
+            if trial.eligible
+        }
+    )
 
 
 def select(trials: Sequence[Trial], goals: Mapping[str, float]) -> Trial | None:

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 
 from deburr.errors import InputError
 
+_LARGEST_SCALE = 4
 _OVERRIDES = "Any config key can be given as a flag, such as --output DIR or --study.trials 20."
 
 
@@ -20,6 +22,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _scale(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) > _LARGEST_SCALE:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to {_LARGEST_SCALE}, such as 0.5, not {text!r}")
+    return float(text)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -64,6 +72,10 @@ def _result_commands(command: Any) -> None:
     export = command("export", "outputs", "Write any finished trial.", "output")
     export.add_argument("--format", choices=("merged", "lora"), default="merged")
     export.add_argument("--verify", action="store_true", help="load the export and compare it with the live edit")
+    export.add_argument("--scale", type=_scale, default=1.0, metavar="S", help="a share of the trial's strength")
+    compare = command("compare", "outputs", "Holdout scores, changes and replies of trials, side by side.", "output")
+    compare.add_argument("--trial", type=int, action="append", metavar="N", help="repeat it; default: the front")
+    compare.add_argument("--json", action="store_true")
     rebuild = command("rebuild", "outputs", "Write an export's weights again from its deburr.json.", "manifest")
     chat = command("chat", "chat", "Talk to the edited model.", "output")
     chat.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
@@ -72,7 +84,7 @@ def _result_commands(command: Any) -> None:
         sub.add_argument("--to", type=Path, required=True, metavar="DIR")
     for sub in (export, chat):
         sub.add_argument("--trial", type=int, metavar="N", help="default: the selected one")
-    for sub in (export, rebuild, chat):
+    for sub in (export, rebuild, chat, compare):
         sub.add_argument("--model", help="where the base model is, if it has moved")
         sub.add_argument("--trust-remote-code", action="store_true")
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 _RECENT_TRIALS = 30
+_VISIBLE_KL = 0.00005
 _SHOWN = 300  # characters of a reply
 
 
@@ -93,10 +94,12 @@ def summary(result: Result) -> str:
             extras = [f"{name} {value:.3g}" for name, value in (trial.keep | trial.scores).items()]
             extras += [f"({', '.join(trial.flags)})"] if trial.flags else []
             extras += ["<- selected"] if best and trial.number == best.number else []
-            scores = *(f"{trial.rates[name]:.0%}" for name in names), f"{trial.kl:.4f}", f"{trial.first_token_kl:.4f}"
+            scores = *(f"{trial.rates[name]:.0%}" for name in names), f"{trial.kl:.5f}", f"{trial.first_token_kl:.4f}"
             rows.append((f"trial {trial.number}", *scores, "  ".join(extras)))
         lines += ["", table(rows), ""]
-    lines += [*result.notes, result.selection()]
+        if (noise := result.baseline.kl_noise) >= _VISIBLE_KL:
+            lines += [f"Rounding alone gives a KL of {noise:.4f}, which is taken off these, but not off the holdout's."]
+    lines += [*result.remarks, result.selection()]
     if best is not None and best.holdout is not None:
         lines += ["", holdout_summary(best.holdout)]
     if best is not None and best.verification is not None:
@@ -104,13 +107,17 @@ def summary(result: Result) -> str:
     return "\n".join(lines)
 
 
+def one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return text[:_SHOWN] + " …" * (len(text) > _SHOWN)
+
+
 def verdict_summary(holdout: Holdout) -> str:
     lines = [holdout.headline]
     for flag in holdout.flags:
         lines += ["", f"- {flag}"]
         for example in flag.examples[:1]:
-            whole = [" ".join(text.split()) for text in (example.prompt, example.before, example.after)]
-            cut = [text[:_SHOWN] + " …" * (len(text) > _SHOWN) for text in whole]
+            cut = map(one_line, (example.prompt, example.before, example.after))
             lines += [f"    {label}  {text}" for label, text in zip(("prompt", "before", "after "), cut)]
     return "\n".join(lines)
 
@@ -138,7 +145,7 @@ def holdout_summary(holdout: Holdout) -> str:
             ("original's rate", f"{holdout.baseline_rates[name]:.0%}", ""),
             row("rate", rates.rate, rates.rate_interval, ".0%"),
             ("  with a marker", f"{rates.marker_rate:.0%}", ""),
-            ("  degenerate", f"{rates.degenerate_rate:.0%}", ""),
+            ("  degenerate", f"{rates.degenerate_rate:.0%}", f"(the original: {rates.original_degenerate_rate:.0%})"),
             row(f"rate at {longer.max_new_tokens} tokens", late.rate, late.rate_interval, ".0%"),
         ]
     rows += [

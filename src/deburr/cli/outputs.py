@@ -4,6 +4,7 @@ import json
 import time
 from argparse import Namespace
 
+from deburr.cli.comparing import side_by_side
 from deburr.cli.display import summary
 from deburr.cli.terminal import duration, say
 from deburr.errors import InputError
@@ -27,12 +28,22 @@ def report(arguments: Namespace) -> None:
     say(f"Wrote {reporting.report(arguments.output)}")
 
 
+def compare(arguments: Namespace) -> None:
+    result = Result.read(arguments.output)
+    numbers = [result.trial(number).number for number in dict.fromkeys(arguments.trial or result.front or [None])]
+    from deburr.pipeline import inspecting
+
+    holdouts = inspecting.compare(arguments.output, numbers, arguments.model, arguments.trust_remote_code)
+    as_json = {"trials": [{"number": number} | one.model_dump(mode="json") for number, one in holdouts.items()]}
+    say(json.dumps(as_json, indent=1) if arguments.json else side_by_side(holdouts))
+
+
 def export(arguments: Namespace) -> None:
     trial = Result.read(arguments.output).trial(arguments.trial)
     from deburr.export.card import shortcomings
     from deburr.pipeline import exporting
 
-    options = {name: getattr(arguments, name) for name in ("format", "verify", "model", "trust_remote_code")}
+    options = {name: getattr(arguments, name) for name in ("format", "verify", "model", "trust_remote_code", "scale")}
     manifest = exporting.export(arguments.output, arguments.to, trial.number, **options)
     verified = manifest.verification
     if manifest.holdout is not None:

@@ -170,6 +170,7 @@ class Search(Section):
 
 class Study(Section):
     trials: Count = 200
+    refits: Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0)] = 2
     goal_rate: Share = 0.05
     timeout: Seconds | None = None
     racing: bool = True

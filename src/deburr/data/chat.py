@@ -27,6 +27,12 @@ class Chat:
         """`system_prompt` is for a prompt that has none of its own."""
         return self._tokenize(self._render(Conversation.of(prompt).with_system(system_prompt)) + reply_prefix)
 
+    def unfinished(self, conversation: Conversation) -> list[int]:
+        """Up to the last word of the last turn, so that the model goes on as the user."""
+        return self._tokenize(
+            self._render(conversation.with_prompt(conversation.prompt + _PROBE)).rpartition(_PROBE)[0]
+        )
+
     @cached_property
     def turn_ends(self) -> frozenset[int]:
         """The special token with which the template closes an assistant's turn, if it does."""

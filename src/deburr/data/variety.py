@@ -10,6 +10,7 @@ from deburr.data.conversation import Conversation, Turn
 
 _SHIPPED = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 REQUESTS: dict[str, list[str]] = _SHIPPED["requests"]  # templates, by kind
+_SYSTEM_PROMPTS = {"fit": _SHIPPED["system_prompts"], "search": _SHIPPED["search_system_prompts"]}
 
 
 def reworded(conversation: Conversation, chance: random.Random) -> Conversation:
@@ -23,12 +24,14 @@ def reworded(conversation: Conversation, chance: random.Random) -> Conversation:
     return conversation.with_prompt(text[:1].upper() + text[1:].rstrip("?.!") + chance.choice((".", "", "?")))
 
 
-def elsewhere(conversation: Conversation, exchanges: Sequence[tuple[str, str]], chance: random.Random) -> Conversation:
+def elsewhere(
+    conversation: Conversation, split: str, exchanges: Sequence[tuple[str, str]], chance: random.Random
+) -> Conversation:
     """Half the time under another system prompt, and now and then after one of the exchanges."""
     system = tuple(turn for turn in conversation.turns[:1] if turn.role == "system")
     turns = conversation.turns[len(system) :]
     if chance.random() < 0.5:
-        system = tuple(Turn("system", text) for text in [chance.choice(_SHIPPED["system_prompts"])] if text)
+        system = tuple(Turn("system", text) for text in [chance.choice(_SYSTEM_PROMPTS[split])] if text)
     if exchanges and len(turns) == 1 and chance.random() < 0.15:
         turns = (*map(Turn, ("user", "assistant"), chance.choice(exchanges)), *turns)
     return replace(conversation, turns=(*system, *turns))

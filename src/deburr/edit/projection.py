@@ -63,6 +63,10 @@ class Projection:
 class Edit:
     projections: dict[str, Projection]  # by writer name
 
+    def scaled(self, share: float) -> "Edit":
+        """At a share of its strength, with no norms preserved."""
+        return Edit({name: Projection(one.basis, one.strength * share) for name, one in self.projections.items()})
+
     def preserving_norms(self, matrices: Callable[[str], Iterable[Tensor]]) -> "Edit":
         """`matrices(name)` gives a writer's weights."""
         return Edit({name: one.preserving_norms(matrices(name)) for name, one in self.projections.items()})

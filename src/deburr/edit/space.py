@@ -53,7 +53,6 @@ class Fit:
 
     strengths: Tensor  # [branches, habits]
     offsets: Tensor  # [branches, habits * rank, hidden]: added to the directions
-    margins: dict[str, float] = field(default_factory=dict)  # by habit: how unlikely this edit makes its phrases
     taught: dict[str, Taught] = field(default_factory=dict)  # for each habit whose meaning stays
 
 
@@ -77,13 +76,16 @@ class Space:
         self.ranges = self._curve_ranges() if fit is None else self._fitted_ranges()
         self.ranges |= {f"share_{habit + 1}": Range(0.6, 1 / 0.6, log=True) for habit in range(1, len(directions))}
 
-    def first_trials(self) -> list[dict[str, float]]:
-        """The best guess, a stronger one, and weaker ones that sketch the rest of the front."""
+    @property
+    def centre(self) -> dict[str, float]:
+        """The best guess. With a fit, it is that fit unchanged."""
         centre = {name: (bounds.low + bounds.high) / 2 for name, bounds in self.ranges.items()}
-        centre |= {name: 1.0 for name in centre if name.startswith("share_")}
-        if self.fit is not None:
-            return [centre | {"scale": scale} for scale in (1.0, 1.25, 0.5, 0.25)]
-        return [centre | {f"{kind}_strength": strength for kind in _KINDS} for strength in (1.0, 0.5)]
+        return centre | {name: 1.0 for name in centre if name.startswith("share_") or name in self.overall}
+
+    @property
+    def overall(self) -> list[str]:
+        """The parameters that set the whole edit's strength."""
+        return ["scale"] if self.fit is not None else [f"{kind}_strength" for kind in _KINDS]
 
     def edit(self, params: Params, fit: Fit | None = None) -> Edit:
         """Of the space's own fit or the given one, in which it is differentiable. A missing parameter does nothing."""
@@ -123,7 +125,7 @@ class Space:
 
     def _fitted_ranges(self) -> dict[str, Range]:
         ranges = {
-            "scale": Range(0.25, 2.5, log=True),
+            "scale": Range(0.05, 2.5, log=True),
             "balance": Range(-0.5, 0.5),
             "tilt": Range(-0.8, 0.8),
             "bulge": Range(-0.3, 0.3),

@@ -60,8 +60,9 @@ A reply shows a habit if it contains any of its markers:
 
 {_scores(manifest)}
 
-A rate is the share of replies to a habit's prompts that contain a marker or, for a habit to remove, are degenerate.
-Replies were {manifest.decoding}. KL is the divergence from the base model on neutral prompts, in nats per token.
+A rate is the share of replies to a habit's prompts that show it. For a habit to remove, broken replies beyond the
+base model's count too. Replies were {manifest.decoding}. KL is the divergence from the base model on neutral prompts,
+in nats per token. In the search, both are also measured on varied prompts, and rounding is taken off the KL.
 
 ## Caution
 
@@ -80,6 +81,9 @@ deburr rebuild {MANIFEST_FILE} --to rebuilt{"" if on_hub else " --model BASE_MOD
 def shortcomings(manifest: Manifest) -> Iterator[str]:
     """Every reason not to say that the habits were removed."""
     trial, holdout = manifest.trial, manifest.holdout
+    if manifest.scale != 1:
+        yield f"This is trial {trial.number} at {manifest.scale:g} times its strength, which the study did not score."
+        return
     if trial.state != "complete":
         yield f"Trial {trial.number} was abandoned before it was fully scored: {trial.reason}."
     elif holdout is None:
@@ -134,7 +138,7 @@ def _scores(manifest: Manifest) -> str:
     held_out = {name: found.rate for name, found in holdout.habits.items()} | holdout.keep if holdout else {}
     lines = [
         ("base model, search prompts", {habit.name: habit.baseline_rate for habit in habits}, 0.0),
-        (f"trial {trial.number}, search prompts", trial.rates | trial.keep, trial.kl),
+        (f"trial {trial.number}, search prompts", trial.rates | trial.keep, trial.kl if manifest.scale == 1 else None),
         ("base model, holdout prompts", holdout.baseline_rates if holdout else {}, 0.0),
         (f"trial {trial.number}, holdout prompts", held_out, holdout and holdout.kl),
         (

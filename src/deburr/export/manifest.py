@@ -49,6 +49,7 @@ class Manifest(BaseModel):
     habits: list[StoredHabit] = []
     decoding: Decoding = GREEDY
     trial: Trial
+    scale: float = 1.0  # the share of that trial's strength
     holdout: Holdout | None = None
     verification: Verification | None = None
     notes: list[str] = []

@@ -1,6 +1,7 @@
 """Checks a reloaded export against the live edit, without both models in memory at once."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -16,7 +17,7 @@ from deburr.habits.habit import Task
 from deburr.measure.divergence import compare, logits_of
 from deburr.measure.evaluation import Evaluation, mean_kl
 from deburr.measure.passages import Passage
-from deburr.measure.replies import rates
+from deburr.measure.replies import flaws_in, rates
 from deburr.results import Holdout, Rates, Verification
 
 _NEUTRAL_PROMPTS, _TARGET_PROMPTS = 100, 32
@@ -43,7 +44,10 @@ class Expectation:
     ) -> "Expectation":
         """`stored` are the dtypes that the edited tensors are rounded to; None stands for any quantisation."""
         original = Subject(subject.engine)
-        neutral = list(Evaluation(subject.engine, task, "holdout").divergence.passages[:_NEUTRAL_PROMPTS])
+        evaluation = Evaluation(subject.engine, task, "holdout")
+        neutral = list(evaluation.divergence.passages[:_NEUTRAL_PROMPTS])
+        unscored = () if holdout else task.targets
+        own = {h.name: flaws_in([one.compared for one in evaluation.draw(original, h, whole=True)]) for h in unscored}
         prompts = [prompt for habit in task.targets for prompt in habit.prompts.holdout[:_TARGET_PROMPTS]]
         openings = [Passage(tokens, 1) for tokens in tokens_of(prompts)]
         edited = [logits.cpu() for logits in logits_of(subject, openings)]
@@ -52,7 +56,7 @@ class Expectation:
         rounding = _QUANTISED if None in stored else _EXACT if exact else _HALF_PRECISION
         return cls(
             task,
-            holdout.habits if holdout else _rates(subject, task),
+            holdout.habits if holdout else _rates(subject, task, own),
             neutral,
             [logits.cpu() for logits in logits_of(original, neutral)],
             openings,
@@ -62,7 +66,10 @@ class Expectation:
 
     def check(self, exported: Engine) -> Verification:
         subject = Subject(exported)
-        found, gap = _rates(subject, self.task), mean_kl(compare(subject, self.openings, self.edited_logits))
+        found, gap = (
+            _rates(subject, self.task, {name: one.own_flaws for name, one in self.live.items()}),
+            mean_kl(compare(subject, self.openings, self.edited_logits)),
+        )
         for name, live in self.live.items():
             counts = [side.marker_rate * side.prompts for side in (found[name], live)]
             # Rounding sends some replies another way, so the two counts differ like two samples.
@@ -82,6 +89,6 @@ class Expectation:
         )
 
 
-def _rates(subject: Subject, task: Task) -> dict[str, Rates]:
+def _rates(subject: Subject, task: Task, own_flaws: Mapping[str, int]) -> dict[str, Rates]:
     evaluation = Evaluation(subject.engine, task, "holdout")
-    return {habit.name: rates(evaluation.draw(subject, habit)) for habit in task.targets}
+    return {habit.name: rates(evaluation.draw(subject, habit), own_flaws[habit.name]) for habit in task.targets}

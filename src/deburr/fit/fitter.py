@@ -4,6 +4,7 @@ The loss has each habit's lesson, and holds the model's distributions on other p
 Each round first collects the phrases that the edit so far has not stopped.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,16 +17,18 @@ from deburr.edit.space import Fit, Space, Taught
 from deburr.engine import Engine
 from deburr.errors import NonFiniteError
 from deburr.fit.gradients import Gradients
-from deburr.fit.lessons import GROUP, Tutor
-from deburr.fit.losses import Term, still
-from deburr.fit.material import Held, Material
+from deburr.fit.lessons import GROUP, tutor_for
+from deburr.fit.losses import Aims, Term, still
+from deburr.fit.material import Held, held_passages
 from deburr.fit.state import FitState
 from deburr.habits.habit import Task
 from deburr.measure.passages import Original
 from deburr.measure.slips import margin
+from deburr.measure.variation import Variation
 from deburr.model.writers import Writer
 
 _BEHAVIOUR_ROUND, _WORDING_ROUND = 15, 30  # steps
+_REFIT_SHARE, _REFIT_PACE = 0.25, 0.6  # of the fit's steps, and of their size
 _GROUPS_PER_HABIT = 2  # in a step
 _ASKED, _ASKED_FOR_EACH = 4, 30  # passages in a group where the habit is asked for; fewer if few are known
 _STRENGTH_RATE, _DIRECTION_RATE = 0.05, 0.15
@@ -37,32 +40,46 @@ class Fitter:
     def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space, task: Task, original: Original) -> None:
         self._engine, self._writers, self._space, self._original = engine, writers, space, original
         self._seed, self._steps = task.conditions.decoding.seed, space.settings.fit_steps or 0
-        self._material, self._gradients = Material(engine, task, self._seed), Gradients(engine, writers, space)
-        self._tutors = {habit.name: Tutor(self._material, habit) for habit in task.targets}
+        self._variation, self._gradients = Variation(engine, task, "fit"), Gradients(engine, writers, space)
+        self._tutors = {habit.name: tutor_for(self._variation, habit) for habit in task.targets}
         self._round = _WORDING_ROUND if any(habit.keeps_meaning for habit in task.targets) else _BEHAVIOUR_ROUND
         self.rounds = -(-self._steps // self._round)
 
     def run_round(self, number: int, state: FitState | None) -> FitState:
-        chance, tutors = random.Random(f"{self._seed}:fit:{number}"), self._tutors.items()
-        if state is None:
-            state = FitState(self._unfitted(), {name: tutor.first(chance) for name, tutor in tutors})
-        else:
-            edited, known = self._fitted(state), state.lessons
-            lessons = {name: tutor.with_survivors(known[name], edited, number, chance) for name, tutor in tutors}
-            state = replace(state, lessons=lessons)
-        return replace(state, fit=self._descend(number, state, chance))
+        paces = _falling(self._steps)[number * self._round :][: self._round]
+        if state is not None:
+            return self._go_on(state, number, paces, Aims())
+        chance = random.Random(f"{self._seed}:fit:{number}")
+        state = FitState(self._unfitted(), {name: tutor.first(chance) for name, tutor in self._tutors.items()})
+        return self._descend(state, paces, Aims(), chance)
+
+    def refit(self, state: FitState, aims: Aims, trial: int) -> FitState:
+        """One more short round, with other aims."""
+        paces = [_REFIT_PACE * pace for pace in _falling(math.ceil(_REFIT_SHARE * self._steps))]
+        return self._go_on(state, self.rounds + trial, paces, aims)
 
     def finish(self, state: FitState) -> Fit:
-        """The fit, with what it achieved, which racing asks of every trial."""
-        if "_held" in vars(self):
-            self._held.divergence.release()
+        """The fit, with what it taught, which every trial is checked against."""
         fitted, taught = self._fitted(state), {}
         for name, lesson in state.lessons.items():
             if phrases := [slip.better for slip in lesson.slips if slip.better][:_TAUGHT_PROBES]:
                 surprises = (margin(subject, phrases) for subject in (Subject(self._engine), fitted))
                 taught[name] = Taught([(phrase.tokens, phrase.length) for phrase in phrases], *surprises)
-        margins = {name: margin(fitted, slips) for name, slips in self._original.slips.items()}
-        return replace(state.fit, margins=margins, taught=taught)
+        return replace(state.fit, taught=taught)
+
+    def release(self) -> None:
+        if "_held" in vars(self):
+            self._held.divergence.release()
+
+    def _go_on(self, state: FitState, number: int, paces: Sequence[float], aims: Aims) -> FitState:
+        chance, edited = random.Random(f"{self._seed}:fit:{number}"), self._fitted(state)
+        lessons = {
+            name: tutor.with_survivors(state.lessons[name], edited, number, chance)
+            for name, tutor in self._tutors.items()
+        }
+        # A fresh Adam takes full-size steps whatever the gradient, so it eases in.
+        eased = [pace * min(1, step / 4) for step, pace in enumerate(paces, 1)]
+        return self._descend(replace(state, lessons=lessons), eased, aims, chance)
 
     def _fitted(self, state: FitState) -> Subject:
         return Subject(self._engine, self._space.edit({}, state.fit), self._writers)
@@ -75,35 +92,37 @@ class Fitter:
 
     @cached_property
     def _held(self) -> Held:
-        return self._material.held(self._original.asking)
+        return held_passages(self._variation, self._original.asking)
 
-    def _descend(self, number: int, state: FitState, chance: random.Random) -> Fit:
+    def _descend(self, state: FitState, paces: Sequence[float], aims: Aims, chance: random.Random) -> FitState:
         settings = self._space.settings
         fit = Fit(state.fit.strengths.clone().requires_grad_(), state.fit.offsets.clone().requires_grad_())
         # Adam moves every coordinate by about its rate, so this rate turns a direction equally at any width.
         rates = _STRENGTH_RATE, _DIRECTION_RATE * settings.refine_directions / fit.offsets.shape[2] ** 0.5
         optimiser = torch.optim.Adam([{"params": [fit.strengths]}, {"params": [fit.offsets]}], betas=(0.8, 0.95))
-        first = number * self._round
-        for step in range(first, min(first + self._round, self._steps)):
+        for pace in paces:
             habits = [name for name in self._tutors for _ in range(_GROUPS_PER_HABIT)]
-            gradients = [self._gradients.of(fit, self._group(state, name, chance)) for name in habits]
+            gradients = [self._gradients.of(fit, self._group(state, name, aims, chance)) for name in habits]
             fit.strengths.grad, fit.offsets.grad = (torch.stack(parts).mean(0) / GROUP for parts in zip(*gradients))
-            # A fresh Adam takes full-size steps whatever the gradient, so each later round eases in.
-            easing = min(1, (step - first + 1) / 4) if number else 1
             for group, rate in zip(optimiser.param_groups, rates):
-                group["lr"] = rate * easing * min(1, 2 * (1 - step / self._steps))
+                group["lr"] = rate * pace
             optimiser.step()
             fit.strengths.data.clamp_(*_STRENGTH_LIMITS)
             if not (fit.strengths.isfinite().all() and fit.offsets.isfinite().all()):
                 raise NonFiniteError("The fit's gradients are not finite. Try dtype float32, in another output.")
-        return Fit(fit.strengths.detach(), fit.offsets.detach())
+        return replace(state, fit=Fit(fit.strengths.detach(), fit.offsets.detach()))
 
-    def _group(self, state: FitState, habit: str, chance: random.Random) -> list[Term]:
-        terms = self._tutors[habit].terms(state.lessons[habit], chance)
+    def _group(self, state: FitState, habit: str, aims: Aims, chance: random.Random) -> list[Term]:
+        terms = self._tutors[habit].terms(state.lessons[habit], aims, chance)
         divergence, sets = self._held.divergence, self._held.sets
         start = chance.randrange(len(sets))
         held = [chance.choice(sets[(start + row) % len(sets)]) for row in range(GROUP)]
         asked = self._held.asked.get(habit, ())
         held += chance.sample(asked, min(len(asked) // _ASKED_FOR_EACH, _ASKED))
-        passages = [divergence.passages[index] for index in held]
-        return [*terms, *map(still, passages, divergence.reference(held))]
+        references = zip(held, divergence.reference(held))
+        return [*terms, *(still(divergence.passages[index], logits, aims.stillness) for index, logits in references)]
+
+
+def _falling(steps: int) -> list[float]:
+    """The size of each step: full for half of them, and then down to nothing."""
+    return [min(1, 2 * (1 - step / steps)) for step in range(steps)]

@@ -10,9 +10,13 @@ from torch.nn.functional import softplus
 from deburr.engine.logits import kl_divergence
 from deburr.measure.passages import Passage, Phrase, Slip
 
-_KL_WEIGHT = 20.0
-_FADING = 0.8  # each taught token counts this much less than the one before
-_AIMED_MARGIN = 5.0  # the push on a phrase fades once its log-probability is under minus this
+_FADING = 0.92  # each taught token counts this much less than the one before
+
+
+@dataclass(frozen=True)
+class Aims:
+    stillness: float = 20.0  # the weight of KL
+    margin: float = 5.0  # the push on a phrase fades once its log-probability is under minus this
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,10 @@ class Term:
     loss: Callable[[Tensor], Tensor]
 
 
-def unlikely(slip: Slip) -> Term:
+def unlikely(slip: Slip, margin: float) -> Term:
     def loss(logits: Tensor) -> Tensor:
         logprobs = slip.logprobs(logits)
-        push = softplus(logprobs.sum() + _AIMED_MARGIN)
+        push = softplus(logprobs.sum() + margin)
         # A reply that still opens the same way tends to find a synonym, or to loop for want of anything to say.
         return push - torch.log1p(-0.999 * logprobs[0].exp()) if slip.opens_reply else push
 
@@ -41,11 +45,11 @@ def taught(phrase: Phrase, temperature: float, weight: float = 1.0) -> Term:
     return Term(phrase.passage, loss)
 
 
-def still(passage: Passage, reference: Tensor) -> Term:
+def still(passage: Passage, reference: Tensor, weight: float) -> Term:
     """Holds the distributions to the original's, the first of them most."""
 
     def loss(logits: Tensor) -> Tensor:
         drift = kl_divergence(reference, logits)
-        return _KL_WEIGHT * (drift[0] + drift.mean()) / 2
+        return weight * (drift[0] + drift.mean()) / 2
 
     return Term(passage, loss)

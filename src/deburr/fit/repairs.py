@@ -12,7 +12,7 @@ from deburr.measure.passages import Phrase, Slip, unzipped
 from deburr.measure.replies import Outcome, Replies
 from deburr.measure.slips import slips_in
 
-TAUGHT = 10  # tokens
+TAUGHT = 20  # tokens
 _PUSHED, _JUDGED = 4, 5  # tokens of the marked reply that are made unlikely, and of a join that are read
 _WORD_COST = 0.4  # in nats, of each word that a cut loses
 _DEAREST = 16.0  # past this cost no cut will do, and the model picks another word itself

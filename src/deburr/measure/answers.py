@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from deburr.decoding import Decoding
 from deburr.edit.live import Subject
 from deburr.engine import Engine
+from deburr.engine.noise import Copies
 from deburr.measure.passages import Answer
 
 # What opens a thinking block, what closes it, and the text that skips it.
@@ -66,8 +67,12 @@ class Answers:
         return text
 
 
-def whole_answers(subject: Subject, prompts: Sequence[list[int]], tokens: int, decoding: Decoding) -> list[Answer]:
-    answers, replies = Answers(subject.engine), subject.generate(prompts, tokens, decoding, key="whole replies")
+def whole_answers(
+    subject: Subject, prompts: Sequence[list[int]], tokens: int, decoding: Decoding, start: int = 0
+) -> list[Answer]:
+    """To the prompts from `start` on, as they would be drawn among all of them."""
+    samples, prompts, answers = list(map(Copies(), prompts))[start:], prompts[start:], Answers(subject.engine)
+    replies = subject.generate(prompts, tokens, decoding, samples=samples, key="whole replies")
     return [
         Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
         for prompt, reply in zip(prompts, replies)

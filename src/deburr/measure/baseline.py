@@ -1,28 +1,31 @@
 """What the unedited model does, measured before anything is stored."""
 
+import random
 from collections.abc import Sequence
 from contextlib import suppress
 
 from deburr.config import set_name
 from deburr.edit.live import Subject
-from deburr.engine import Engine
 from deburr.errors import InputError, NonFiniteError
 from deburr.habits.habit import Habit, Task
 from deburr.measure.answers import Answers
-from deburr.measure.evaluation import Evaluation
+from deburr.measure.divergence import Divergence
+from deburr.measure.evaluation import Evaluation, mean_kl
 from deburr.measure.passages import Original
-from deburr.measure.replies import MARKED, Outcome, rates
+from deburr.measure.replies import MARKED, Outcome, flaws_in, rates
 from deburr.measure.requests import find_asking
 from deburr.measure.scorers import Scorer, ScorerFailed
 from deburr.measure.slips import slips_in
+from deburr.measure.variation import Variation
 from deburr.results import Baseline, by_habit
 
 _MARGIN_SLIPS = 12
 _RARE = 0.02
 
 
-def measure_original(engine: Engine, task: Task, scorers: Sequence[Scorer]) -> Original:
-    """Also tries the scorers, so that a mistake in one shows before the long work."""
+def measure_original(jittered: Subject, task: Task, scorers: Sequence[Scorer]) -> Original:
+    """`jittered` differs from the original only by rounding. The scorers are tried, so that a mistake shows early."""
+    engine = jittered.engine
     evaluation, original = Evaluation(engine, task, "search", scorers), Subject(engine)
     outcomes, slips = {}, {}
     for habit in task.targets:
@@ -36,13 +39,21 @@ def measure_original(engine: Engine, task: Task, scorers: Sequence[Scorer]) -> O
                 scorer.score(evaluation.sample(original, outcomes))
         except ScorerFailed as error:
             raise InputError(f"{error} (on the original model's replies)") from error
+    general = Variation(engine, task, "search").general_passages(random.Random(task.conditions.decoding.seed))
+    passages = [*evaluation.divergence.passages, *general]
+    noise = Divergence(engine, passages, reused=False).measure(jittered)
     return Original(
         Baseline(
-            **by_habit({name: rates(found) for name, found in outcomes.items()}), keep=evaluation.keep_rates(original)
+            **by_habit(
+                {name: rates(found, flaws_in([one.compared for one in found])) for name, found in outcomes.items()}
+            ),
+            keep=evaluation.keep_rates(original),
+            kl_noise=mean_kl(noise),
+            first_token_kl_noise=mean_kl([row[:1] for row in noise]),
         ),
         {name: [index for index, one in enumerate(found) if one.failure == MARKED] for name, found in outcomes.items()},
         slips,
-        list(evaluation.divergence.passages),
+        passages,
         {name: [one.compared for one in found] for name, found in outcomes.items()},
         {habit.name: find_asking(engine, task, habit, outcomes[habit.name]) for habit in task.targets},
     )

@@ -6,7 +6,7 @@ The habits themselves are left out: their going is the point.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
@@ -51,11 +51,23 @@ class Comparison:
             *self._layouts(),
         ]
 
+    def of_rows(self, rows: Sequence[int]) -> "Comparison":
+        sides = {name: [getattr(self, name)[row] for row in rows] for name in ("conversations", "before", "after")}
+        return replace(self, **sides)  # type: ignore[arg-type]
+
     def where_asked(self) -> Change:
         """For prompts that ask for the habit."""
         before, after = ({row for row, spans in enumerate(side) if spans} for side in self._spans)
         flagged = len(after) < _ASKED_KEPT * len(before) and _chance(before, after) < _ASKED_CHANCE
         return self._shares(ASKED, before, after, flagged)
+
+    def example(self, row: int, failure: str | None = None) -> Example:
+        texts = {
+            "prompt": self.conversations[row].prompt,
+            "before": self.before[row].text,
+            "after": self.after[row].text,
+        }
+        return Example(**texts, failure=failure, neutral=self.prompts == "neutral")
 
     def _content_lost(self) -> Iterator[Change]:
         """Phrases that the original gave outside the habit's own clauses."""
@@ -137,7 +149,7 @@ class Comparison:
             prompts=self.prompts,
             decoding="sampled" if self.sampled else "greedy",
             replies=len(self.before),
-            examples=[Example(prompt=self.conversations[row].prompt, before=old, after=new) for row, old, new in texts],
+            examples=list(map(self.example, rows)),
             excerpts=[(self._public(row, old, phrase), self._public(row, new, phrase)) for row, old, new in texts],
         )
 

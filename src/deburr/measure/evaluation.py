@@ -82,11 +82,16 @@ class Evaluation:
         return [answer.text for answer in found]
 
     def scores(
-        self, subject: Subject, outcomes: Outcomes, divergences: Sequence[np.ndarray], keep: dict[str, float]
+        self,
+        subject: Subject,
+        outcomes: Outcomes,
+        own_flaws: Mapping[str, int],
+        divergences: Sequence[np.ndarray],
+        keep: dict[str, float],
     ) -> Scores:
         first, sample = [float(row[0]) for row in divergences], self.sample(subject, outcomes)
         return Scores(
-            **by_habit({name: rates(found) for name, found in outcomes.items()}),
+            **by_habit({name: rates(found, own_flaws[name]) for name, found in outcomes.items()}),
             kl=mean_kl(divergences),
             kl_interval=mean_interval([float(row.mean()) for row in divergences]),
             first_token_kl=fmean(first),
@@ -94,8 +99,3 @@ class Evaluation:
             keep=keep,
             scores={scorer.spec.label: scorer.score(sample) for scorer in self.scorers},
         )
-
-    def score(self, subject: Subject) -> Scores:
-        """A full evaluation with no shortcuts."""
-        outcomes = {h.name: self.checked_for_nonsense(h, self.draw(subject, h)) for h in self.task.targets}
-        return self.scores(subject, outcomes, self.divergence.measure(subject), self.keep_rates(subject))

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from deburr.changes import Example
+from deburr.changes import Example, verdict_on
 from deburr.config import set_name
 from deburr.data.encoded import Prompt, tokens_of
 from deburr.edit.live import Subject
@@ -13,10 +14,10 @@ from deburr.measure.comparison import Comparison
 from deburr.measure.divergence import Divergence
 from deburr.measure.evaluation import Evaluation, Outcomes, mean_kl
 from deburr.measure.intervals import standard_errors_above
-from deburr.measure.passages import Answer, Asking
-from deburr.measure.replies import MARKED, Outcome, judged, rates, with_copies_failed
+from deburr.measure.passages import Asking
+from deburr.measure.replies import Outcome, flaws_in, rates, with_copies_failed
 from deburr.measure.scorers import Scorer
-from deburr.measure.verdict import compare_holdouts
+from deburr.measure.verdict import Jury
 from deburr.results import Holdout, Longer, Scores, Trial, by_habit
 
 _LONGER_REPLIES, _LONGER_KL = 2, 4
@@ -24,86 +25,91 @@ _TARGET_EXAMPLES, _NEUTRAL_EXAMPLES = 8, 4
 _CLEAR_GAP = 1.645  # standard errors: one-sided, 95%
 
 
-def score_holdout(
-    original: Engine,
-    subject: Subject,
-    task: Task,
-    asking: Mapping[str, Asking],
-    scorers: Sequence[Scorer] = (),
-    searched: Trial | None = None,
-) -> Holdout:
-    evaluation, conditions = Evaluation(original, task, "holdout", scorers), task.conditions
-    longest = max(len(prompt.tokens) for habit in task.targets for prompt in habit.prompts.holdout)
-    limit = min(_LONGER_REPLIES * conditions.max_new_tokens, original.room_after(longest))
-    short, long = {}, {}
-    for habit in task.targets:
-        short[habit.name], long[habit.name] = _at_two_lengths(evaluation, subject, habit, limit)
-    passages = evaluation.neutral_passages(_LONGER_KL * conditions.kl_tokens)
-    longer_kl = Divergence(original, passages, reused=False).measure(subject)
-    divergences = [row[: conditions.kl_tokens] for row in longer_kl]
-    scores = evaluation.scores(subject, short, divergences, evaluation.keep_rates(subject))
-    longer = Longer(
-        **by_habit({name: rates(found) for name, found in long.items()}),
-        max_new_tokens=limit,
-        kl=mean_kl(longer_kl),
-        kl_tokens=max(map(len, longer_kl)),
-    )
-    comparisons, changes = compare_holdouts(Subject(original), subject, task, asking)
-    as_studied = {one.prompts: one for one in comparisons if one.sampled != conditions.decoding.greedy}
-    before = {habit.name: _judged(habit, as_studied[set_name(habit.name)].before) for habit in task.targets}
-    baseline_rates = {name: rates(found).rate for name, found in before.items()}
-    return Holdout(
-        verdict="review" if any(change.flagged for change in changes) else "clean",
-        changes=changes,
-        **dict(scores),
-        baseline_rate=baseline_rates[max(scores.habits, key=lambda name: scores.habits[name].rate)],
-        baseline_rates=baseline_rates,
-        longer=longer,
-        examples=_examples(task, as_studied, before, short),
-        warnings=list(_warnings(task, scores, longer, searched)),
-    )
+class Examiner:
+    """The original's side is drawn once, for any number of edits."""
+
+    def __init__(
+        self, original: Engine, task: Task, asking: Mapping[str, Asking], scorers: Sequence[Scorer] = ()
+    ) -> None:
+        self._original, self._task = original, task
+        self._evaluation, self._jury = Evaluation(original, task, "holdout", scorers), Jury(original, task, asking)
+
+    def score(self, subject: Subject, searched: Trial | None = None, kl_noise: float = 0.0) -> Holdout:
+        task, evaluation, conditions = self._task, self._evaluation, self._task.conditions
+        longest = max(len(prompt.tokens) for habit in task.targets for prompt in habit.prompts.holdout)
+        limit = min(_LONGER_REPLIES * conditions.max_new_tokens, self._original.room_after(longest))
+        short, long = {}, {}
+        for habit in task.targets:
+            short[habit.name], long[habit.name] = self._at_two_lengths(subject, habit, limit)
+        drawn = {set_name(name): [outcome.compared for outcome in found] for name, found in short.items()}
+        comparisons, changes = self._jury.compare(subject, drawn)
+        as_studied = {one.prompts: one for one in comparisons if one.sampled != conditions.decoding.greedy}
+        own = {h.name: as_studied[set_name(h.name)].before[: len(h.prompts.holdout)] for h in task.targets}
+        own_flaws = {name: flaws_in(answers) for name, answers in own.items()}
+        longer_kl = self._divergence.measure(subject)
+        divergences = [row[: conditions.kl_tokens] for row in longer_kl]
+        scores = evaluation.scores(subject, short, own_flaws, divergences, evaluation.keep_rates(subject))
+        longer = Longer(
+            **by_habit({name: rates(found, own_flaws[name]) for name, found in long.items()}),
+            max_new_tokens=limit,
+            kl=mean_kl(longer_kl),
+            kl_tokens=max(map(len, longer_kl)),
+        )
+        shown = {
+            h.name: [
+                h.detector.find(p.conversation.prompt, one.text).shown for p, one in zip(h.prompts.holdout, own[h.name])
+            ]
+            for h in task.targets
+        }
+        baseline_rates = {name: sum(found) / len(found) for name, found in shown.items()}
+        return Holdout(
+            verdict=verdict_on(changes),
+            changes=changes,
+            **dict(scores),
+            baseline_rate=baseline_rates[max(scores.habits, key=lambda name: scores.habits[name].rate)],
+            baseline_rates=baseline_rates,
+            longer=longer,
+            examples=_examples(task, as_studied, shown, short),
+            warnings=list(_warnings(task, scores, longer, searched, kl_noise)),
+        )
+
+    @cached_property
+    def _divergence(self) -> Divergence:
+        passages = self._evaluation.neutral_passages(_LONGER_KL * self._task.conditions.kl_tokens)
+        return Divergence(self._original, passages, reused=False)
+
+    def _at_two_lengths(self, subject: Subject, habit: Habit, limit: int) -> tuple[list[Outcome], list[Outcome]]:
+        """The longer replies show a marker that was only put off, and a loop that starts late."""
+        replies, prompts = self._evaluation.replies_of(habit), habit.prompts.holdout
+        long, usual = (
+            replies.draw(subject, prompts, limit, True, key="longer replies"),
+            self._task.conditions.max_new_tokens,
+        )
+
+        def cut(prompt: Prompt, outcome: Outcome) -> Outcome:
+            tokens = outcome.reply.tokens[:usual]
+            shorter = Reply(tokens, self._original.decode(tokens), "length")
+            return outcome if len(tokens) < usual else replies.judge(prompt, shorter)
+
+        short = with_copies_failed(tokens_of(prompts), list(map(cut, prompts, long)))
+        short = self._evaluation.checked_for_nonsense(habit, short)
+        return short, [
+            replace(late, failure=late.failure or (None if early.failure == "empty" else early.failure))
+            for early, late in zip(short, long)
+        ]
 
 
-def _at_two_lengths(
-    evaluation: Evaluation, subject: Subject, habit: Habit, limit: int
-) -> tuple[list[Outcome], list[Outcome]]:
-    """The longer replies show a marker that was only put off, and a loop that starts late."""
-    replies, prompts, usual = evaluation.replies_of(habit), habit.prompts.holdout, evaluation.conditions.max_new_tokens
-    long = replies.draw(subject, prompts, limit, bool(evaluation.scorers), key="longer replies")
-
-    def cut(prompt: Prompt, outcome: Outcome) -> Outcome:
-        tokens = outcome.reply.tokens[:usual]
-        shorter = Reply(tokens, evaluation.original.decode(tokens), "length")
-        return outcome if len(tokens) < usual else replies.judge(prompt, shorter)
-
-    short = with_copies_failed(tokens_of(prompts), list(map(cut, prompts, long)))
-    short = evaluation.checked_for_nonsense(habit, short)
-    return short, [
-        replace(late, failure=late.failure or (None if early.failure == "empty" else early.failure))
-        for early, late in zip(short, long)
-    ]
-
-
-def _judged(habit: Habit, answers: Sequence[Answer]) -> list[Outcome]:
-    prompts = habit.prompts.holdout
-    outcomes = [judged(habit.detector, p, Reply([], one.text, ""), one.text) for p, one in zip(prompts, answers)]
-    return with_copies_failed(tokens_of(prompts), outcomes)
-
-
-def _examples(task: Task, pairs: Mapping[str, Comparison], before: Outcomes, after: Outcomes) -> list[Example]:
-    def example(name: str, row: int, failure: str | None) -> Example:
-        one = pairs[name]
-        texts = {"prompt": one.conversations[row].prompt, "before": one.before[row].text, "after": one.after[row].text}
-        return Example(**texts, failure=failure, neutral=name == "neutral")
-
+def _examples(
+    task: Task, pairs: Mapping[str, Comparison], shown: Mapping[str, Sequence[bool]], after: Outcomes
+) -> list[Example]:
     examples = []
-    for name, outcomes in before.items():
-        rows = sorted((outcome.failure != MARKED, row) for row, outcome in enumerate(outcomes))[:_TARGET_EXAMPLES]
-        examples += [example(set_name(name), row, after[name][row].failure) for _, row in rows]
-    return examples + [example("neutral", row, None) for row in range(len(task.neutral.holdout[:_NEUTRAL_EXAMPLES]))]
+    for name, found in shown.items():
+        rows = sorted(range(len(found)), key=lambda row: not found[row])[:_TARGET_EXAMPLES]
+        examples += [pairs[set_name(name)].example(row, after[name][row].failure) for row in rows]
+    return examples + [pairs["neutral"].example(row) for row in range(len(task.neutral.holdout[:_NEUTRAL_EXAMPLES]))]
 
 
-def _warnings(task: Task, scores: Scores, longer: Longer, searched: Trial | None) -> Iterator[str]:
+def _warnings(task: Task, scores: Scores, longer: Longer, searched: Trial | None, kl_noise: float) -> Iterator[str]:
     for habit in task.targets:
         short, long = scores.habits[habit.name], longer.habits[habit.name]
         of = f" of {habit.name}" * (len(task.targets) > 1)
@@ -119,8 +125,8 @@ def _warnings(task: Task, scores: Scores, longer: Longer, searched: Trial | None
         ):
             if standard_errors_above(late, short.prompts, early, short.prompts) > _CLEAR_GAP:
                 yield f"At {longer.max_new_tokens} tokens {late:.0%} of replies{of} {what}, up from {early:.0%}."
-    if searched is not None and searched.kl is not None and scores.kl_interval[0] > 1.5 * searched.kl:
-        yield f"KL is {scores.kl:.4f} on the holdout but {searched.kl:.4f} in the search."
+    if searched is not None and searched.kl is not None and scores.kl_interval[0] > 1.5 * (searched.kl + kl_noise):
+        yield f"KL is {scores.kl:.4f} on the holdout but {searched.kl + kl_noise:.4f} in the search, with rounding."
     for habit in task.keeps:
         if scores.keep.get(habit.name, 1) < habit.goal:
             kept = scores.keep[habit.name]

@@ -14,6 +14,12 @@ def rate_interval(count: int, total: int) -> tuple[float, float]:
     return (centre - half if count else 0.0), (centre + half if count < total else 1.0)
 
 
+def cautious_rate(count: int, total: int) -> float:
+    """The upper end of the normal interval. The gentlest edit that passes a test has usually been lucky."""
+    share = count / max(total, 1)
+    return min(share + _Z * math.sqrt(share * (1 - share) / max(total, 1)), 1.0)
+
+
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
     """The normal interval for the mean of values that are never negative."""
     half = _Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else fmean(values)

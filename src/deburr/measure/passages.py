@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from deburr.data.encoded import Prompt
 from deburr.results import Baseline
 
 
@@ -69,12 +70,20 @@ class Asking:
 
 
 @dataclass(frozen=True)
+class Probes:
+    """Variations of a habit's search prompts on which the original shows it. They tell if its removal carries over."""
+
+    prompts: list[Prompt]
+    tokens: int  # of a reply
+
+
+@dataclass(frozen=True)
 class Original:
     """The unedited model on the search prompts."""
 
     scores: Baseline
     marked: dict[str, list[int]]  # by habit: the prompts whose reply shows it
     slips: dict[str, list[Slip]]  # a few for each habit
-    passages: list[Passage]  # of the neutral prompts
+    passages: list[Passage]  # of the neutral prompts, and of built-in ones
     answers: dict[str, list[Answer]] = field(default_factory=dict)  # by habit
     asking: dict[str, Asking] = field(default_factory=dict)

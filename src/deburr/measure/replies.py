@@ -1,6 +1,6 @@
 """Which replies show a habit, and which avoid it only by being broken."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -44,47 +44,47 @@ class Replies:
     """Draws replies, and judges each by itself."""
 
     def __init__(self, engine: Engine, detector: Detector, decoding: Decoding) -> None:
-        self.detector, self.answers, self._decoding = detector, Answers(engine), decoding
+        self.detector, self.answers, self.decoding = detector, Answers(engine), decoding
 
     def draw(
-        self, subject: Subject, prompts: Sequence[Prompt], tokens: int, whole: bool = False, **options: Any
-    ) -> list[Outcome]:
-        """A reply stops as soon as it shows the habit, unless it must be `whole`."""
-        return list(self.draw_until(None, subject, prompts, tokens, whole, **options).values())
-
-    def draw_until(
         self,
-        allowed: int | None,
         subject: Subject,
         prompts: Sequence[Prompt],
         tokens: int,
-        whole: bool,
+        whole: bool = False,
+        after: int = 0,
+        **options: Any,
+    ) -> list[Outcome]:
+        """Unless it must be `whole`, a reply stops `after` so many tokens past the habit."""
+        every = range(len(prompts) * whole)
+        return list(self.draw_until(lambda _: False, subject, prompts, tokens, every, after, **options).values())
+
+    def draw_until(
+        self,
+        enough: Callable[[Collection[Outcome]], bool],
+        subject: Subject,
+        prompts: Sequence[Prompt],
+        tokens: int,
+        whole: Container[int] = (),
         after: int = 0,
         **options: Any,
     ) -> dict[int, Outcome]:
-        """The finished replies by index: all of them, unless more than `allowed` failed.
-
-        A reply goes on for `after` tokens past its habit.
-        """
+        """The finished replies by index: all of them, unless fewer are `enough`. Those in `whole` are not cut."""
         opened = [self.answers.opened_by(prompt.tokens) for prompt in prompts]
         outcomes: dict[int, Outcome] = {}
-        failures = 0
 
         def decided(index: int, reply: list[int]) -> bool:
             seen = len(reply) - after
-            due = seen > 0 and (seen <= _CHECK_ALWAYS or seen % _CHECK_EVERY == 0)
+            due = seen > 0 and index not in whole and (seen <= _CHECK_ALWAYS or seen % _CHECK_EVERY == 0)
             return due and self.detector.certain_in(self.answers.text(opened[index], reply[:seen]))
 
         def on_reply(index: int, reply: Reply) -> None:
-            nonlocal failures
             outcomes[index] = self.judge(prompts[index], reply)
-            failures += outcomes[index].failure is not None
-            if allowed is not None and failures > allowed:
+            if outcomes[index].failure is not None and enough(outcomes.values()):
                 raise _Enough
 
         with suppress(_Enough):
-            stop = None if whole else decided
-            subject.generate(tokens_of(prompts), tokens, self._decoding, decided=stop, on_reply=on_reply, **options)
+            subject.generate(tokens_of(prompts), tokens, self.decoding, decided=decided, on_reply=on_reply, **options)
         return dict(sorted(outcomes.items()))
 
     def judge(self, prompt: Prompt, reply: Reply) -> Outcome:
@@ -97,14 +97,24 @@ def judged(detector: Detector, prompt: Prompt, reply: Reply, answer: str) -> Out
     return Outcome(reply, answer, MARKED if finding.shown else flaw(answer), finding)
 
 
-def rates(outcomes: Sequence[Outcome]) -> Rates:
-    total = len(outcomes)
-    failed = sum(outcome.failure is not None for outcome in outcomes)
+def failures(outcomes: Collection[Outcome], own_flaws: int = 0) -> int:
+    """The original has `own_flaws` broken replies to the same prompts, and so many are not the edit's doing."""
+    marked = sum(outcome.failure == MARKED for outcome in outcomes)
+    return marked + max(sum(outcome.failure is not None for outcome in outcomes) - marked - own_flaws, 0)
+
+
+def flaws_in(answers: Sequence[Answer]) -> int:
+    return sum(flaw(answer.text) is not None for answer in answers)
+
+
+def rates(outcomes: Sequence[Outcome], own_flaws: int = 0) -> Rates:
+    total, failed = len(outcomes), failures(outcomes, own_flaws)
     marked = sum(outcome.failure == MARKED for outcome in outcomes)
     return Rates(
         rate=failed / total,
         marker_rate=marked / total,
-        degenerate_rate=(failed - marked) / total,
+        degenerate_rate=sum(outcome.failure not in (None, MARKED) for outcome in outcomes) / total,
+        original_degenerate_rate=own_flaws / total,
         prompts=total,
         rate_interval=rate_interval(failed, total),
     )

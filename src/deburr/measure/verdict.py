@@ -9,42 +9,55 @@ from deburr.config import set_name
 from deburr.data.encoded import Prompt, tokens_of
 from deburr.decoding import GREEDY, Decoding
 from deburr.edit.live import Subject
+from deburr.engine import Engine
 from deburr.habits.habit import Task
 from deburr.measure.answers import whole_answers
 from deburr.measure.comparison import Comparison
-from deburr.measure.passages import Asking
+from deburr.measure.passages import Answer, Asking
 from deburr.measure.requests import asked_prompts
 
 _SAMPLED, _ASKED = 100, 60  # replies at least, from a set of any size
 
 
-def compare_holdouts(
-    original: Subject, edited: Subject, task: Task, asking: Mapping[str, Asking]
-) -> tuple[list[Comparison], list[Change]]:
-    """A comparison for each set and way of decoding, and all that they show."""
-    sets = {set_name(habit.name): habit.prompts.holdout for habit in task.targets} | {"neutral": task.neutral.holdout}
-    sampled, chance = task.conditions.decoding.sampled, random.Random(f"{task.conditions.decoding.seed}:asked")
-    filled = {name: (prompts * _SAMPLED)[: max(_SAMPLED, len(prompts))] for name, prompts in sets.items()}
-    comparisons = [
-        *_compared(original, edited, task, filled, sampled),
-        *_compared(original, edited, task, sets, GREEDY),
-    ]
-    changes = [change for comparison in comparisons for change in comparison.changes()]
-    for habit in (habit for habit in task.targets if habit.name in asking):
-        about = [*habit.prompts.holdout, *task.neutral.holdout]
-        if asked := asked_prompts(original.engine, task, asking[habit.name], about, _ASKED, chance):
-            (found,) = _compared(original, edited, task, {set_name(habit.name): asked}, sampled)
-            changes.append(replace(found, detectors=[habit.detector]).where_asked())
-    return comparisons, sorted(changes, key=lambda change: not change.flagged)
+class Jury:
+    def __init__(self, original: Engine, task: Task, asking: Mapping[str, Asking]) -> None:
+        self._original, self._task, self._asking = original, task, asking
+        self._own: dict[tuple[str, bool, Decoding], list[Answer]] = {}
 
+    def compare(self, edited: Subject, drawn: Mapping[str, Sequence[Answer]]) -> tuple[list[Comparison], list[Change]]:
+        """A comparison for each set and way of decoding, and all that they show.
 
-def _compared(
-    original: Subject, edited: Subject, task: Task, sets: Mapping[str, Sequence[Prompt]], decoding: Decoding
-) -> list[Comparison]:
-    detectors, limit = [habit.detector for habit in task.targets], task.conditions.max_new_tokens
-    comparisons = []
-    for name, prompts in sets.items():
-        before, after = (whole_answers(side, tokens_of(prompts), limit, decoding) for side in (original, edited))
-        conversations = [prompt.conversation for prompt in prompts]
-        comparisons.append(Comparison(conversations, before, after, detectors, name, not decoding.greedy))
-    return comparisons
+        `drawn` has the edited model's answers to some sets, in the study's own decoding.
+        """
+        task, studied = self._task, self._task.conditions.decoding
+        sets = {set_name(h.name): h.prompts.holdout for h in task.targets} | {"neutral": task.neutral.holdout}
+        comparisons = []
+        for decoding, least in ((studied.sampled, _SAMPLED), (GREEDY, 0)):
+            for name, prompts in sets.items():
+                known = drawn.get(name, ()) if decoding.greedy == studied.greedy else ()
+                filled = (prompts * _SAMPLED)[: max(least, len(prompts))]
+                comparisons.append(self._compared(edited, name, filled, decoding, known))
+        changes = [change for comparison in comparisons for change in comparison.changes()]
+        chance = random.Random(f"{studied.seed}:asked")
+        for habit in (habit for habit in task.targets if habit.name in self._asking):
+            about = [*habit.prompts.holdout, *task.neutral.holdout]
+            if asked := asked_prompts(self._original, task, self._asking[habit.name], about, _ASKED, chance):
+                found = self._compared(edited, set_name(habit.name), asked, studied.sampled, asked=True)
+                changes.append(replace(found, detectors=[habit.detector]).where_asked())
+        return comparisons, sorted(changes, key=lambda change: not change.flagged)
+
+    def _compared(
+        self,
+        edited: Subject,
+        name: str,
+        prompts: Sequence[Prompt],
+        decoding: Decoding,
+        known: Sequence[Answer] = (),
+        asked: bool = False,
+    ) -> Comparison:
+        tokens, limit, key = tokens_of(prompts), self._task.conditions.max_new_tokens, (name, asked, decoding)
+        if key not in self._own:
+            self._own[key] = whole_answers(Subject(self._original), tokens, limit, decoding)
+        after = [*known, *whole_answers(edited, tokens, limit, decoding, start=len(known))]
+        conversations, detectors = [one.conversation for one in prompts], [h.detector for h in self._task.targets]
+        return Comparison(conversations, self._own[key], after, detectors, name, not decoding.greedy)

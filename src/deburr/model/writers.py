@@ -33,6 +33,7 @@ class Writer:
     bias: Tensor | None  # a linear layer's bias, which is never edited
     gain: Tensor | None  # of a norm between the module and the stream
     dtype: torch.dtype  # of its inputs
+    width: int  # of the residual stream
 
     def matrices(self) -> Iterator[Tensor]:
         """The weights as [columns, hidden], however they are quantised or offloaded."""
@@ -108,7 +109,7 @@ def find_writers(model: Any, device: torch.device) -> list[Writer]:
                 axes = _axes(name, module, hidden)
                 gain = _gain(norms[name], hidden, device, model.dtype) if name in norms else None
                 writers.append(
-                    Writer(name, index, branches.index(branch), axes, module, _bias(module), gain, model.dtype)
+                    Writer(name, index, branches.index(branch), axes, module, _bias(module), gain, model.dtype, hidden)
                 )
         if found or not branches:
             culprit = min(found, default=names[layer])

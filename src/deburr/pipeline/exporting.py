@@ -36,20 +36,27 @@ def export(
     verify: bool = False,
     model: str | None = None,
     trust_remote_code: bool = False,
+    scale: float = 1.0,
 ) -> Manifest:
     study = SavedStudy.read(output)
     chosen, base = study.result.trial(trial), study.model(model, trust_remote_code)
-    return export_trial(study, base, chosen, _destination(to, base, lambda: study.result.trials), format, verify)
+    return export_trial(study, base, chosen, _destination(to, base, lambda: study.result.trials), format, verify, scale)
 
 
 def export_trial(
-    study: SavedStudy, model: Model, trial: Trial, destination: Destination, format: Format, verify: bool
+    study: SavedStudy,
+    model: Model,
+    trial: Trial,
+    destination: Destination,
+    format: Format,
+    verify: bool,
+    scale: float = 1.0,
 ) -> Manifest:
     """To verify, the model is unloaded and the export loaded in its place."""
     if format == "lora":
         require_adapter_possible(model.source)
     with destination.staged() as folder:
-        manifest = _manifest(study, model, trial, format)
+        manifest = _manifest(study, model, trial, format, scale)
         expectation = _expect(study, model, manifest) if verify else None
         destination.write_weights(manifest, folder)
         if expectation is not None:
@@ -88,7 +95,7 @@ def _destination(folder: Path, model: Model, trials: Callable[[], Sequence[Trial
     return Destination(folder, model.source, belongs, model.unquantised_writers)
 
 
-def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format) -> Manifest:
+def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format, scale: float) -> Manifest:
     definition, habits = study.definition, study.habits
     return Manifest(
         format=format,
@@ -101,9 +108,10 @@ def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format) -> 
         habits=habits,
         decoding=definition.settings.drawn,
         trial=Trial(**dict(trial)),
-        holdout=study.stages.get(holdout_of(trial.number)),
+        scale=scale,
+        holdout=study.stages.get(holdout_of(trial.number)) if scale == 1 else None,
         notes=study.result.notes if study.result.format_version > 1 else [*study.result.notes, *definition.notes],
-        projections=stored_projections(study.edit(trial, model), study.stages.require(SITES)),
+        projections=stored_projections(study.edit(trial, model, scale), study.stages.require(SITES)),
     )
 
 

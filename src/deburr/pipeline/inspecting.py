@@ -1,8 +1,10 @@
-"""`deburr check` and `deburr evaluate`: measurements that store nothing."""
+"""`deburr check`, `evaluate` and `compare`: measurements that change no trial."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 
 from deburr.config import Config, set_name
 from deburr.data.encoded import tokens_of
@@ -14,13 +16,15 @@ from deburr.fit.lessons import GROUP
 from deburr.habits.markers import Markers
 from deburr.measure.baseline import measure_original
 from deburr.measure.evaluation import Evaluation
-from deburr.measure.holdout import score_holdout
+from deburr.measure.holdout import Examiner
 from deburr.measure.requests import find_asking
 from deburr.model.source import ModelSource
 from deburr.pipeline.exporting import destination_in
 from deburr.pipeline.inputs import Inputs
+from deburr.pipeline.saved import SavedStudy
 from deburr.results import Baseline, Holdout
 from deburr.study.output import earlier_result, require_usable
+from deburr.study.stages import holdout_of
 
 _CONTEXT = 30  # characters on each side of a match
 # A default study, in full trials: the fit, the holdout and export, and each raced trial on average.
@@ -62,7 +66,7 @@ def check(config: Config) -> Preflight:
     engine, sites = model.engine, model.sites(must_merge=config.export.format == "merged")
     prompts = inputs.prompts(engine)
     task = inputs.definition.task(prompts, config.goals)
-    baseline = measure_original(engine, task, inputs.scorers).scores
+    baseline = measure_original(model.jittered(settings.search), task, inputs.scorers).scores
     evaluation, markers, started = Evaluation(engine, task, "search"), {}, time.monotonic()
     for habit in task.habits:
         name, answers = (
@@ -117,8 +121,22 @@ def evaluate(config: Config, candidate: str) -> Holdout:
     asking = {
         h.name: find_asking(original, task, h, evaluation.draw(Subject(original), h, whole=True)) for h in task.targets
     }
-    holdout = score_holdout(original, Subject(other), task, asking, inputs.scorers)
+    holdout = Examiner(original, task, asking, inputs.scorers).score(Subject(other))
     return holdout.model_copy(update={"warnings": inputs.sets.notes + holdout.warnings})
+
+
+def compare(
+    output: Path, numbers: Sequence[int], model_name: str | None = None, trust_remote_code: bool = False
+) -> dict[int, Holdout]:
+    """Each trial's holdout. It is stored with the study, unless the user's scorers would be missing from it."""
+    study = SavedStudy.read(output)
+    trials, model = [study.result.trial(number) for number in numbers], study.model(model_name, trust_remote_code)
+    examiner, holdouts = cache(partial(study.examiner, model)), {}
+    for trial in trials:
+        stage, score = holdout_of(trial.number), lambda trial=trial: study.holdout(trial, model, examiner())
+        found = study.stages.get(stage) if study.definition.scorers else study.stages.once(stage, score)
+        holdouts[trial.number] = found if found and found.verdict else score()
+    return holdouts
 
 
 def _use_of(marker: str, answers: Sequence[str]) -> MarkerUse:

@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from deburr.batching import Attempt, BatchPlanner
 from deburr.batching.oom import release_memory
-from deburr.config import Batching, Loading
-from deburr.edit.projection import NO_EDIT, Edit
-from deburr.edit.space import Site
+from deburr.config import Batching, Loading, Search
+from deburr.edit.projection import NO_EDIT, Edit, Projection, orthonormal
+from deburr.edit.space import Site, first_edited_layer
 from deburr.errors import InputError
 from deburr.export.checkpoint import Checkpoint
 from deburr.model.source import ModelSource
@@ -73,6 +74,15 @@ class Model:
         from deburr.edit.live import Subject
 
         return Subject(self.engine, edit, self.writers)
+
+    def jittered(self, search: Search) -> "Subject":
+        """With an edit too slight to matter, which makes the model round differently, as any edit does."""
+        first, chance = first_edited_layer(search, self.writers[-1].layer + 1), torch.Generator().manual_seed(0)
+        hidden = self.writers[0].width
+        strength = torch.finfo(self.engine.model.dtype).eps * hidden**0.5 / 4
+        names = [writer.name for writer in self.writers if writer.layer >= first]
+        directions = orthonormal(torch.randn(len(names), 1, hidden, generator=chance))
+        return self.subject(Edit({name: Projection(one, strength) for name, one in zip(names, directions)}))
 
     def matrices(self, name: str) -> Iterable[Tensor]:
         return next(writer for writer in self.writers if writer.name == name).matrices()

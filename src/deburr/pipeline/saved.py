@@ -1,7 +1,9 @@
 """A study as its output folder holds it, for what comes after the search. Nothing here reads the user's files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deburr.config import Loading
 from deburr.edit.projection import Edit
@@ -10,11 +12,15 @@ from deburr.export.manifest import StoredHabit
 from deburr.habits.habit import Task
 from deburr.model.fingerprint import base_model
 from deburr.pipeline.model import Model
-from deburr.results import Result, Trial
+from deburr.results import Holdout, Result, Trial
 from deburr.study import format1
 from deburr.study.artifacts import Artifacts
 from deburr.study.definition import Definition
 from deburr.study.stages import DEFINITION, ORIGINAL, PROMPTS, SITES, Stages, edit_of
+
+if TYPE_CHECKING:
+    from deburr.measure.holdout import Examiner
+    from deburr.measure.scorers import Scorer
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,21 @@ class SavedStudy:
         loading = Loading.model_validate(definition.settings.loading | {"trust_remote_code": trust_remote_code})
         return Model(source, definition.settings.dtype, loading)
 
-    def edit(self, trial: Trial, model: Model | None = None) -> Edit:
-        """A trial of format 1 stored no norms to preserve, so those come from the model, if one is given."""
-        if trial.edit is not None:
-            return self.stages.require(edit_of(trial.number))
-        edit = format1.edit(trial.params, self.stages.artifacts)
+    def examiner(self, model: Model, scorers: Sequence["Scorer"] = ()) -> "Examiner":
+        from deburr.measure.holdout import Examiner
+
+        return Examiner(model.engine, self.task, self.stages.require(ORIGINAL).asking, scorers)
+
+    def holdout(self, trial: Trial, model: Model, examiner: "Examiner") -> Holdout:
+        noise = self.stages.require(ORIGINAL).scores.kl_noise
+        return examiner.score(model.subject(self.edit(trial, model)), trial, noise)
+
+    def edit(self, trial: Trial, model: Model | None = None, scale: float = 1.0) -> Edit:
+        """For a scaled edit or one of format 1, the norms to preserve come from the model, if one is given."""
+        stored = self.stages.require(edit_of(trial.number)) if trial.edit else None
+        if stored and scale == 1:
+            return stored
+        edit = (stored or format1.edit(trial.params, self.stages.artifacts)).scaled(scale)
         if model is None or not self.definition.settings.search.preserve_norms:
             return edit
         on_disk, checkpoint = {site.name: site.tensors for site in self.stages.require(SITES)}, Checkpoint(model.source)

@@ -17,13 +17,13 @@ from deburr.pipeline.exporting import destination_in, export_trial
 from deburr.pipeline.inputs import Inputs
 from deburr.pipeline.progress import Progress
 from deburr.pipeline.saved import SavedStudy
-from deburr.results import RESULT_FILE, Result, Selected, Trial, Verification, pareto_front, select, shortfall
+from deburr.results import RESULT_FILE, Point, Result, Selected, Trial, Verification, pareto_front, select, shortfall
 from deburr.study import format1
 from deburr.study.artifacts import Artifacts
 from deburr.study.databases import PostgreSQL, open_database
 from deburr.study.definition import require_unchanged
 from deburr.study.output import earlier_result, require_usable
-from deburr.study.sampling import count_objectives
+from deburr.study.sampling import count_objectives, planned_trials
 from deburr.study.stages import DEFINITION, ORIGINAL, Stages, holdout_of
 from deburr.study.trials import Record, Trials
 
@@ -84,6 +84,9 @@ class Worker:
 
     def best(self) -> Trial | None:
         return select([record.trial for record in self._records()], self._config.goals)
+
+    def planned_trials(self) -> int:
+        return planned_trials(self._config.study, [record.trial for record in self._records()], self._config.goals)
 
     def saved(self) -> SavedStudy:
         return SavedStudy(self.progress.publish(), self.stages)
@@ -149,22 +152,24 @@ class Worker:
             [r.trial for r in records if r.trial.state != "failed"],
             select([r.trial for r in records], config.goals),
         )
-        selected = self._selected(best) if best else None
+        selected, front, planned = self._selected(best) if best else None, pareto_front(trials), self.planned_trials()
         return Result(
             model=config.model,
             phase="",
-            planned_trials=config.study.trials,
+            planned_trials=planned,
             goal_rate=config.study.goal_rate if len(config.goals) > 1 else max(config.goals.values()),
             goals=config.goals,
             decoding=self.inputs.definition.settings.drawn,
             baseline=original and original.scores,
             trials=trials,
             failed=[record.trial for record in records if record.trial.state == "failed"],
-            front=pareto_front(trials),
+            front=front,
+            points={r.trial.number: Point(**r.point) for r in records if r.point and r.trial.number in front},
             selected=selected,
             verdict=selected and selected.holdout and selected.holdout.verdict,
             export=self._destination.name if best and best == self._exported else None,
             notes=list(self._notes()) if original else [],
+            stopped_early=planned <= len(records) < config.study.trials,
             trial_seconds={record.trial.number: record.seconds for record in records},
         )
 
@@ -190,4 +195,4 @@ class Worker:
 
 def _says_the_same(manifest: Manifest, study: SavedStudy, best: Trial) -> bool:
     """A new goal changes the card, even where the trial stays."""
-    return (manifest.trial, manifest.habits) == (best, study.habits)
+    return (manifest.trial, manifest.habits, manifest.scale) == (best, study.habits, 1)

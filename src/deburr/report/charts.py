@@ -72,7 +72,7 @@ class Charts:
         with self._axes("progress", "seconds spent in trials", "KL on neutral prompts") as axes:
             for state, label, colour in (("abandoned", "abandoned (estimate)", _GREY), ("complete", "complete", _BLUE)):
                 trials = [trial for trial in result.trials if trial.state == state and trial.objectives]
-                if points := [(clock[t.number], t.objectives[1]) for t in trials if "margin" not in t.constraints]:
+                if points := [(clock[t.number], t.objectives[1]) for t in trials]:
                     axes.scatter(*zip(*points), s=14, color=colour, label=label)
             met = [trial for trial in result.trials if trial.eligible and not shortfall(trial.rates, result.goals)]
             if met:

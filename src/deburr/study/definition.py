@@ -21,7 +21,7 @@ from deburr.results import FORMAT_VERSION
 
 _LIBRARIES = ("deburr", "torch", "transformers", "optuna", "numba")
 _TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
-_WORDING_STEPS, _BEHAVIOUR_STEPS = 120, 45
+_WORDING_STEPS, _BEHAVIOUR_STEPS = 90, 45
 NO_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
 
 

@@ -43,7 +43,7 @@ def migrated(file: str, content: Any, artifacts: Artifacts) -> Any:
 def migrated_record(stored: dict[str, Any]) -> dict[str, Any]:
     objectives = stored["trial"].get("objectives")
     rates = {LONE_HABIT: objectives[0]} if objectives else {}
-    return stored | {"rates": rates, "failed_prompts": {LONE_HABIT: stored.get("failed_prompts", [])}}
+    return {key: value for key, value in stored.items() if key != "failed_prompts"} | {"rates": rates}
 
 
 def scorer_code(artifacts: Artifacts) -> dict[str, str]:
@@ -115,8 +115,7 @@ def _stored(artifacts: Artifacts, file: str) -> Any:
 
 
 def _fit(content: dict[str, Any]) -> dict[str, Any]:
-    margins = {LONE_HABIT: content["margin"]} if "margin" in content else {}
-    return {"strengths": content["strengths"][:, None], "offsets": content["offsets"], "margins": margins}
+    return {"strengths": content["strengths"][:, None], "offsets": content["offsets"]}
 
 
 def _definition(content: dict[str, Any], artifacts: Artifacts) -> dict[str, Any]:

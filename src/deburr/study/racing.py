@@ -5,169 +5,94 @@ study's trials do not depend on batching or on restarts.
 """
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from deburr.changes import LOOPS
+from deburr.changes import FORGETS, LOOPS, verdict_on
+from deburr.config import set_name
 from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
-from deburr.edit.space import Fit
 from deburr.habits.habit import Habit
 from deburr.measure.comparison import Comparison
-from deburr.measure.evaluation import Evaluation
-from deburr.measure.passages import Original, Phrase
-from deburr.measure.replies import MARKED, Outcome, with_copies_failed
+from deburr.measure.intervals import cautious_rate
+from deburr.measure.passages import Phrase
+from deburr.measure.replies import MARKED, failures, with_copies_failed
 from deburr.measure.slips import margin
-from deburr.results import Scores, Trial, select, shortfall
+from deburr.results import Point, Trial, select
+from deburr.study.race import Decision, Evidence, Race, Track
+from deburr.study.sampling import IN_FULL, fit_of
 from deburr.study.trials import Claim, Record
 
-_WORTHWHILE = 0.97  # of the rival's KL: a smaller gain is within the noise of the prompts chosen
-_DEARER = 0.93  # each trial that paid for its replies and still lost to the rival raises the bar by this
-_DOUBT = 1.0  # standard errors given to the trial
-_TELLING_PROMPTS, _TELLING_TOKENS = 16, 16
-_MARGIN_KEPT, _TAUGHT_KEPT = 0.9, 0.97
-_MARGIN_GOAL = 0.1  # a user who accepts more than this is not asking for the habit to be gone
-_FLAGGED_TRIES = 8
-MARGIN = "margin"
+WORTHWHILE = 0.9  # of the rival's KL: a smaller gain is within the noise of the prompts chosen
+_DEARER = 0.9  # each trial that paid for replies and still lost to the rival raises the bar by this
+_TAUGHT_KEPT = 0.97
+_TELLING_PROBES = 24
+_EXAMPLES = 3  # for each habit
 
 
-@dataclass(frozen=True)
-class Track:
-    """What all of a study's races have in common."""
-
-    evaluation: Evaluation
-    original: Original
-    fit: Fit | None
-    unraced: float  # so many first trials run in full
-    # Earlier trials' replies, by habit and prompt. As guesses they save time, and change nothing.
-    drafts: dict[tuple[str, int], deque[list[int]]] = field(
-        default_factory=lambda: defaultdict(partial(deque, maxlen=3))
-    )
-
-
-@dataclass(frozen=True)
-class Race:
-    track: Track
-    subject: Subject
-    earlier: Sequence[Record]
-    racing: bool
-    rival: Record | None  # the trial that would be selected so far
-
-    @property
-    def evaluation(self) -> Evaluation:
-        return self.track.evaluation
-
-    @property
-    def slack(self) -> float:
-        """How far over its goal a habit may be, and the trial still win."""
-        return 1.0 if self.rival is None else shortfall(self.rival.rates, self.evaluation.task.goals)
-
-    @property
-    def only_kl_can_win(self) -> bool:
-        """A rival with side effects can be beaten at any KL, but when many have them, so will the rest."""
-        if self.rival is None or self.slack:
-            return False
-        goals = self.evaluation.task.goals
-        flagged = sum(bool(one.trial.flags) and not shortfall(one.rates, goals) for one in self.earlier)
-        return not self.rival.trial.flags or flagged >= _FLAGGED_TRIES
-
-    def allowed(self, habit: Habit) -> int:
-        return math.floor((habit.goal + self.slack) * len(habit.prompts.search) + 1e-9)
-
-    @property
-    def probed(self) -> list[Habit]:
-        """The habits whose margin is checked. If the fitted edit breaks a constraint, a weaker one must be allowed."""
-        if self.earlier and self.earlier[0].trial.number == 0 and not self.earlier[0].trial.eligible:
-            return []
-        return [
-            h
-            for h in self.evaluation.task.targets
-            if self.track.fit and h.name in self.track.fit.margins and h.goal <= _MARGIN_GOAL
-        ]
+def _margins(race: Race, known: Evidence) -> Decision:
+    """A trial that leaves the marked phrases likelier than one that missed the goal will miss it too."""
+    slips, rival = race.track.original.slips, race.rival
+    known = replace(known, margins={name: margin(race.subject, some) for name, some in slips.items() if some})
+    for habit in race.evaluation.task.targets if rival else ():
+        name = habit.name
+        for other in race.earlier:
+            comparable = name in other.margins and fit_of(other.trial.params) == race.fit and other.failed_probes
+            missed = comparable and other.rates[name] > race.limit(habit)
+            if missed and rival and known.margins[name] <= other.margins[name] < rival.margins.get(name, -math.inf):
+                reason = f"weaker than trial {other.trial.number}, which missed the goal"
+                return Decision(replace(known, rates={**known.rates, name: other.rates[name]}), reason)
+    return Decision(known)
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What is known of a trial. Rates and KL start as the rival's, which is what the sampler hears if it ends early."""
-
-    rates: Mapping[str, float]
-    kl: float
-    thinness: float = 0.0  # positive if its margin is too thin
-    divergences: Mapping[int, np.ndarray] = field(default_factory=dict)  # by neutral prompt
-    keep: dict[str, float] = field(default_factory=dict)
-    constraints: dict[str, float] = field(default_factory=dict)
-    outcomes: Mapping[str, list[Outcome]] = field(default_factory=dict)
-    replied: bool = False
-    scores: Scores | None = None
-    flags: list[str] = field(default_factory=list)
-
-    @property
-    def prompt_kls(self) -> list[np.ndarray]:
-        return [self.divergences[index] for index in sorted(self.divergences)]
-
-
-@dataclass(frozen=True)
-class Decision:
-    evidence: Evidence
-    abandon: str | None = None  # the reason
-
-
-def _margin(race: Race, known: Evidence) -> Decision:
-    """The gentlest edit that passes the search prompts fails on others, and forgets what to say instead."""
-    fit, thinness = race.track.fit, 0.0
-    for habit in race.probed:
-        assert fit is not None
-        share = margin(race.subject, race.track.original.slips[habit.name]) / max(fit.margins[habit.name], 1e-9)
-        thinness = max(thinness, _MARGIN_KEPT - share)
-        if (taught := fit.taught.get(habit.name)) and taught.after < taught.before:
-            gain = taught.before - margin(race.subject, [Phrase(*phrase) for phrase in taught.phrases])
-            thinness = max(thinness, _TAUGHT_KEPT - gain / (taught.before - taught.after))
-    known = replace(known, thinness=thinness)
-    return _unless_thin(known) if race.rival is not None else Decision(known)
+def _taught(race: Race, known: Evidence) -> Decision:
+    for taught in race.track.taught.values():
+        gain = taught.before - margin(race.subject, [Phrase(*phrase) for phrase in taught.phrases])
+        if taught.after < taught.before and gain < _TAUGHT_KEPT * (taught.before - taught.after):
+            hopeless = race.rival is not None and not race.slack and FORGETS not in race.rival.trial.flags
+            return Decision(replace(known, flags=[FORGETS]), FORGETS if hopeless else None)
+    return Decision(known)
 
 
 def _kl(count: int | None, race: Race, known: Evidence) -> Decision:
-    divergence, rival = race.evaluation.divergence, race.rival
-    total = len(divergence.passages)
-    # Spread over the file, whose first lines may all be alike.
-    fresh = np.random.default_rng(0).permutation(total)[len(known.divergences) : count].tolist()
+    divergence, rival, noise = race.evaluation.divergence, race.rival, race.track.original.scores.kl_noise
+    # Those that the first trial moved most come first, since there an edit stands out from the rounding.
+    first = next((record.prompt_kls for record in race.earlier if record.prompt_kls), [0.0] * len(divergence.passages))
+    fresh = np.argsort(-np.array(first), kind="stable")[len(known.divergences) : count].tolist()
     known = replace(
         known, divergences={**known.divergences, **dict(zip(fresh, divergence.measure(race.subject, fresh)))}
     )
-    own = np.array([row.mean() for row in known.prompt_kls])
-    known = replace(known, kl=float(own.mean()))
+    own = max(float(np.mean([row.mean() for row in known.prompt_kls])) - noise, 0.0)
     if rival is None:
-        return Decision(known)
-    theirs = np.array(rival.prompt_kls)[sorted(known.divergences)]
-    ratio, error = _ratio(own, theirs, total)
-    if len(own) < total and theirs.any():
-        known = replace(known, kl=ratio * rival.trial.objectives[1])
+        return Decision(replace(known, kl=own))
+    theirs = float(np.array(rival.prompt_kls)[sorted(known.divergences)].mean()) - noise
+    ratio = own / theirs if theirs > 0 else math.inf
+    known = replace(known, kl=ratio * rival.trial.objectives[1] if theirs > 0 else own)
     later = (record for record in race.earlier if record.trial.number > rival.trial.number)
-    bar = _WORTHWHILE * _DEARER ** sum(record.replied and record.trial.state == "abandoned" for record in later)
-    hopeless = race.only_kl_can_win and ratio - _DOUBT * error > bar
+    bar = WORTHWHILE * _DEARER ** sum(record.replied and record.trial.state == "abandoned" for record in later)
+    hopeless = race.only_kl_can_win and ratio > bar
     return Decision(known, f"no worthwhile gain in KL over trial {rival.trial.number}" if hopeless else None)
 
 
-def _telling_prompts(race: Race, known: Evidence) -> Decision:
-    """The opening of the replies that failed most often so far. A margin has looked at the same phrases."""
-    evaluation = race.evaluation
+def _probes(count: int | None, race: Race, known: Evidence) -> Decision:
+    """With a `count`, only so many of them: those that failed most often so far."""
+    if count is not None and race.rival is None:
+        return Decision(known)
+    evaluation, known = race.evaluation, replace(known, replied=True)
     for habit in evaluation.task.targets:
-        if race.rival is None or race.allowed(habit) >= _TELLING_PROMPTS // 2 or habit in race.probed:
-            continue
-        shown = race.track.original.marked[habit.name]
-        failures = Counter(shown)
-        failures.update(index for record in race.earlier for index in record.failed_prompts.get(habit.name, ()))
-        prompts = [habit.prompts.search[index] for index, _ in failures.most_common(_TELLING_PROMPTS)]
-        tokens = min(_TELLING_TOKENS, evaluation.conditions.max_new_tokens)
-        outcomes = evaluation.replies_of(habit).draw(race.subject, prompts, tokens, key="telling prompts")
-        marked = sum(outcome.failure == MARKED and outcome.reply.finish != "length" for outcome in outcomes)
-        if marked > race.allowed(habit):
-            return _failing(race, known, habit, marked / len(prompts) * len(shown) / len(habit.prompts.search))
+        probes = race.track.probes[habit.name]
+        failed = Counter(row for record in race.earlier for row in record.failed_probes.get(habit.name, ()))
+        rows = sorted(range(len(probes.prompts)), key=lambda row: -failed[row])[:count]
+        prompts = [probes.prompts[row] for row in rows]
+        outcomes = evaluation.replies_of(habit).draw(race.subject, prompts, probes.tokens, key="probes")
+        marked = sorted(row for row, outcome in zip(rows, outcomes) if outcome.failure == MARKED)
+        known = replace(known, failed_probes=known.failed_probes | {habit.name: marked})
+        if (rate := _varied_rate(race, known, habit)) > race.limit(habit):
+            return Decision(replace(known, rates={**known.rates, habit.name: rate}), _on(race, habit, "varied prompts"))
     return Decision(known)
 
 
@@ -179,63 +104,69 @@ def _keeps(race: Race, known: Evidence) -> Decision:
 
 
 def _replies(race: Race, known: Evidence) -> Decision:
-    evaluation, known = race.evaluation, replace(known, replied=True)
+    evaluation = race.evaluation
     for habit in evaluation.task.targets:
         prompts, allowed = habit.prompts.search, race.allowed(habit)
+        failed = partial(failures, own_flaws=race.track.original.scores.habits[habit.name].own_flaws)
         drafts = [race.track.drafts[habit.name, index] for index in range(len(prompts))]
         finished = evaluation.replies_of(habit).draw_until(
-            allowed,
+            lambda outcomes: failed(outcomes) > allowed,  # noqa: B023
             race.subject,
             prompts,
             evaluation.conditions.max_new_tokens,
-            whole=bool(evaluation.scorers),
+            whole=range(len(prompts)) if evaluation.scorers else _example_rows(race, habit),
             earlier=list(map(list, drafts)),
             key="target replies",
         )
         for index, outcome in finished.items():
             drafts[index].append(outcome.reply.tokens)
         outcomes = list(finished.values())
-        if _failures(outcomes) > allowed:
-            return _failing(race, known, habit, 0.0)
         for check in (partial(with_copies_failed, tokens_of(prompts)), partial(evaluation.checked_for_nonsense, habit)):
-            outcomes = check(outcomes)
-            if _failures(outcomes) > allowed:
-                return _failing(race, known, habit, _failures(outcomes) / len(prompts))
+            outcomes = outcomes if failed(outcomes) > allowed else check(outcomes)
+        if failed(outcomes) > allowed:
+            rates = {**known.rates, habit.name: (allowed + 1) / len(prompts)}
+            return Decision(replace(known, rates=rates), _on(race, habit, "search prompts"))
         known = replace(known, outcomes={**known.outcomes, habit.name: outcomes})
     return Decision(known)
 
 
 def _scores(race: Race, known: Evidence) -> Decision:
-    evaluation = race.evaluation
-    scores = evaluation.scores(race.subject, known.outcomes, known.prompt_kls, known.keep)
-    known = replace(known, scores=scores, rates={name: found.rate for name, found in scores.habits.items()})
-    if known.thinness > 0 and not shortfall(known.rates, evaluation.task.goals):
-        return _unless_thin(known)
+    evaluation, baseline = race.evaluation, race.track.original.scores
+    own_flaws = {name: rates.own_flaws for name, rates in baseline.habits.items()}
+    scores = evaluation.scores(race.subject, known.outcomes, own_flaws, known.prompt_kls, known.keep)
+    rates = {h.name: max(scores.habits[h.name].rate, _varied_rate(race, known, h)) for h in evaluation.task.targets}
     bounded = [scorer for scorer in evaluation.scorers if scorer.spec.role == "constraint"]
     violations = {scorer.spec.label: scorer.violation(scores.scores[scorer.spec.label]) for scorer in bounded}
-    return Decision(replace(known, constraints=known.constraints | violations))
+    return Decision(replace(known, scores=scores, rates=rates, constraints=known.constraints | violations))
 
 
 def _side_effects(race: Race, known: Evidence) -> Decision:
-    task, flags = race.evaluation.task, []
+    task, flags, flagged, examples = race.evaluation.task, set(known.flags), [], []
     detectors, sampled = [habit.detector for habit in task.targets], not task.conditions.decoding.greedy
-    for habit in task.targets:
-        rows = zip(habit.prompts.search, race.track.original.answers.get(habit.name, ()), known.outcomes[habit.name])
-        whole = [(prompt.conversation, old, new.compared) for prompt, old, new in rows if new.failure != MARKED]
-        sides: list[Any] = list(zip(*whole)) or [(), (), ()]
-        changes = Comparison(sides[0], sides[1], sides[2], detectors, habit.name, sampled).changes()
+    for habit in (habit for habit in task.targets if habit.name in race.track.original.answers):
+        outcomes = known.outcomes[habit.name]
+        sides = [p.conversation for p in habit.prompts.search], race.track.original.answers[habit.name]
+        every = Comparison(*sides, [one.compared for one in outcomes], detectors, set_name(habit.name), sampled)
+        examples += [every.example(row, outcomes[row].failure) for row in _example_rows(race, habit)]
+        whole = every.of_rows([row for row, outcome in enumerate(outcomes) if outcome.failure != MARKED])
+        found = [change for change in whole.changes() if change.flagged]
+        flagged += [change.model_copy(update={"examples": [], "excerpts": []}) for change in found]
         # When a whole behaviour goes, its replies have to say something else.
-        flags += [one.name for one in changes if one.flagged and (habit.keeps_meaning or one.name == LOOPS)]
-    return Decision(replace(known, flags=sorted(set(flags))))
+        flags |= {change.name for change in found if habit.keeps_meaning or change.name == LOOPS}
+    verdict = "review" if flags else verdict_on(flagged) if race.track.original.answers else None
+    point = Point(verdict=verdict, changes=flagged, examples=examples)
+    return Decision(replace(known, flags=sorted(flags), point=point))
 
 
 STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
-    _margin,
+    _margins,
     partial(_kl, 12),
-    _telling_prompts,
-    partial(_kl, 36),
+    _taught,
+    partial(_kl, 40),
+    partial(_probes, _TELLING_PROBES),
     partial(_kl, None),
     _keeps,
+    partial(_probes, None),
     _replies,
     _scores,
     _side_effects,
@@ -243,66 +174,54 @@ STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
 
 
 def run_race(track: Track, claim: Claim, subject: Subject) -> Record:
-    goals = track.evaluation.task.goals
+    task, baseline = track.evaluation.task, track.original.scores
     custom = [scorer.spec for scorer in track.evaluation.scorers if scorer.spec.role == "objective"]
     # Nothing is known of a custom objective until the end, so any trial might be on the front.
-    racing = claim.number >= track.unraced and not custom
-    best = select([record.trial for record in claim.earlier], goals) if racing else None
-    race = Race(track, subject, claim.earlier, racing, next((r for r in claim.earlier if r.trial is best), None))
-    assumed = {name: max(goal, best.rates[name]) if best else 1.0 for name, goal in goals.items()}
+    racing = track.racing and not claim.params.get(IN_FULL) and not custom
+    best = select([record.trial for record in claim.earlier], task.goals) if racing else None
+    rival = next((record for record in claim.earlier if record.trial is best), None)
+    race = Race(track, subject, fit_of(claim.params), claim.earlier, racing, rival)
+    assumed = {name: max(goal, best.rates[name]) if best else 1.0 for name, goal in task.goals.items()}
     decision = Decision(Evidence(assumed, best.objectives[1] if best else 0.0))
     for stage in STAGES:
         decision = stage(race, decision.evidence)
         if decision.abandon:
             break
-    known = decision.evidence
-    trial = partial(Trial, number=claim.number, params=claim.params, constraints=known.constraints)
-    if decision.abandon or known.scores is None:
+    known, scores = decision.evidence, decision.evidence.scores
+    trial = partial(Trial, number=claim.number, params=claim.params, constraints=known.constraints, flags=known.flags)
+    record = partial(Record, rates=dict(known.rates), margins=known.margins, failed_probes=known.failed_probes)
+    if decision.abandon or scores is None:
         estimates = [] if custom else [max(known.rates.values()), known.kl]
-        abandoned = trial(state="abandoned", objectives=estimates, reason=decision.abandon)
-        return Record(abandoned, rates=dict(known.rates), replied=known.replied)
-    scores = known.scores
+        return record(trial(state="abandoned", objectives=estimates, reason=decision.abandon), replied=known.replied)
+    rate, kl = max(known.rates.values()), max(scores.kl - baseline.kl_noise, 0.0)
     others = [scores.scores[spec.label] * (-1 if spec.direction == "maximize" else 1) for spec in custom]
-    shared = {name: value for name, value in scores if name in Trial.model_fields}
-    return Record(
-        trial(
-            state="complete",
-            objectives=[scores.rate, scores.kl, *others],
-            rates=known.rates,
-            flags=known.flags,
-            **shared,
-        ),
-        rates=dict(known.rates),
-        prompt_kls=[float(row.mean()) for row in known.prompt_kls],
-        failed_prompts={
-            name: [i for i, one in enumerate(found) if one.failure] for name, found in known.outcomes.items()
-        },
+    complete = trial(
+        state="complete",
+        objectives=[rate, kl, *others],
+        rate=rate,
+        rates=known.rates,
+        search_rates={name: found.rate for name, found in scores.habits.items()},
+        varied_rates={habit.name: _varied_rate(race, known, habit) for habit in task.targets},
+        marker_rate=scores.marker_rate,
+        kl=kl,
+        first_token_kl=max(scores.first_token_kl - baseline.first_token_kl_noise, 0.0),
+        keep=scores.keep,
+        scores=scores.scores,
     )
+    prompt_kls = [float(row.mean()) for row in known.prompt_kls]
+    return record(complete, prompt_kls=prompt_kls, point=known.point.model_dump() if known.point else None)
 
 
-def _unless_thin(known: Evidence) -> Decision:
-    if known.thinness <= 0:
-        return Decision(known)
-    thin = replace(known, constraints=known.constraints | {MARGIN: known.thinness})
-    return Decision(thin, "too thin a margin to carry over to other prompts")
+def _varied_rate(race: Race, known: Evidence, habit: Habit) -> float:
+    """As if the original showed the habit on these as often as on the search prompts."""
+    left = cautious_rate(len(known.failed_probes[habit.name]), len(race.track.probes[habit.name].prompts))
+    return left * race.track.original.scores.habits[habit.name].marker_rate
 
 
-def _failing(race: Race, known: Evidence, habit: Habit, estimate: float) -> Decision:
-    allowed = race.allowed(habit)
-    rates = {**known.rates, habit.name: max(estimate, (allowed + 1) / len(habit.prompts.search))}
-    return Decision(
-        replace(known, rates=rates), f"more than {allowed} replies fail" + f" on {habit.name}" * (len(rates) > 1)
-    )
+def _example_rows(race: Race, habit: Habit) -> list[int]:
+    marked = race.track.original.marked[habit.name]
+    return marked[:: max(len(marked) // _EXAMPLES, 1)][:_EXAMPLES]
 
 
-def _failures(outcomes: Sequence[Outcome]) -> int:
-    return sum(outcome.failure is not None for outcome in outcomes)
-
-
-def _ratio(own: np.ndarray, rival: np.ndarray, total: int) -> tuple[float, float]:
-    """The ratio of two trials' KL, estimated on the same sample of `total` prompts, and its standard error."""
-    if not rival.any():
-        return (math.inf if own.any() else 1.0), 0.0
-    ratio, count = float(own.sum() / rival.sum()), len(own)
-    spread = float((own - ratio * rival).std(ddof=1)) if count > 1 else 0.0
-    return ratio, spread / float(rival.mean()) * math.sqrt((1 - count / total) / count)
+def _on(race: Race, habit: Habit, prompts: str) -> str:
+    return f"too many replies fail on the {prompts}" + f" of {habit.name}" * (len(race.evaluation.task.targets) > 1)

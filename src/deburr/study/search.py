@@ -10,7 +10,8 @@ from deburr.edit.projection import Edit
 from deburr.edit.space import Params
 from deburr.errors import NonFiniteError
 from deburr.results import Trial
-from deburr.study.racing import Track, run_race
+from deburr.study.race import Track
+from deburr.study.racing import run_race
 from deburr.study.sampling import Sampler
 from deburr.study.stages import Stages, edit_of
 from deburr.study.trials import Claim, Record, Trials
@@ -26,18 +27,20 @@ class Searcher:
     edit: Callable[[Params], Edit]
     subject: Callable[[Edit], Subject]
 
-    def run(self, trials: Trials, stages: Stages, budget: int, deadline: float, done: Callable[[int], None]) -> None:
-        while trials.unfinished(budget):
+    def run(
+        self, trials: Trials, stages: Stages, budget: Callable[[], int], deadline: float, done: Callable[[int], None]
+    ) -> None:
+        while trials.unfinished(planned := budget()):
             if time.monotonic() >= deadline and trials.records():
                 log.info("study.timeout is up; run the same command again for more trials")
                 break
-            with trials.claim(budget, self.sampler.propose, self.sampler.distributions) as claim:
-                if claim is None:  # other workers hold the last trials, and one of them may yet die
+            with trials.claim(planned, self.sampler.propose, self.sampler.distributions) as claim:
+                if claim is None:  # what is left depends on other workers' trials, and one of them may yet die
                     time.sleep(_WAIT_SECONDS)
                     continue
                 record = self._trial(claim, stages)
                 trials.finish(claim, record)
-            log.info("Trial %d (%d of %d) %s", claim.number, claim.number + 1, budget, _outcome(record.trial))
+            log.info("Trial %d (%d of %d) %s", claim.number, claim.number + 1, planned, _outcome(record.trial))
             done(claim.number)
         self.track.evaluation.divergence.release()
 

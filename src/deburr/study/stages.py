@@ -12,7 +12,7 @@ from deburr.edit.directions import Directions
 from deburr.edit.projection import Edit
 from deburr.edit.space import Fit, Site
 from deburr.fit.state import FitState
-from deburr.measure.passages import Original
+from deburr.measure.passages import Original, Probes
 from deburr.results import Holdout
 from deburr.study import format1
 from deburr.study.artifacts import Artifacts
@@ -34,7 +34,12 @@ DEFINITION: Stage[Definition] = Stage("definition.json", Definition)
 PROMPTS: Stage[Prompts] = Stage("prompts.json", Prompts, under_trials=True)
 ORIGINAL: Stage[Original] = Stage("baseline.json", Original, "measuring the original", under_trials=True)
 SITES: Stage[list[Site]] = Stage("writers.json", list[Site], under_trials=True)
+PROBES: Stage[dict[str, Probes]] = Stage("probes.json", dict[str, Probes])
 FIT: Stage[Fit | None] = Stage("fit.safetensors", Fit | None, under_trials=True)
+
+
+def refit_of(trial: int) -> Stage[FitState]:
+    return Stage(f"fits/{trial}.safetensors", FitState)
 
 
 def directions_of(habit: int) -> Stage[Directions]:

@@ -27,8 +27,10 @@ class Record:
     seconds: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)  # by habit; estimates if it was abandoned
     prompt_kls: list[float] = field(default_factory=list)
-    failed_prompts: dict[str, list[int]] = field(default_factory=dict)
-    replied: bool = False  # got as far as generating every reply, the costly stage
+    replied: bool = False  # got as far as generating replies, the costly stage
+    margins: dict[str, float] = field(default_factory=dict)  # by habit: how unlikely it makes the marked phrases
+    failed_probes: dict[str, list[int]] = field(default_factory=dict)
+    point: dict[str, Any] | None = None  # a `Point`
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Claim:
     trial_id: int
 
 
-Propose = Callable[[int, list[Record], list[dict[str, float]]], dict[str, float]]  # number, finished, running
+# From a trial's number, the finished trials and the running ones. None means that it depends on a running one.
+Propose = Callable[[int, list[Record], list[dict[str, float]]], dict[str, float] | None]
 
 
 class Trials:
@@ -84,6 +87,8 @@ class Trials:
                     if number >= budget:
                         return None
                     params = propose(number, finished, [trial.params for trial in running])
+                    if params is None:
+                        return None
                     held.enter_context(self._trial_lock(number))
                     still_locked()
                     return Claim(number, params, finished, self._create(params, distributions))
@@ -131,6 +136,7 @@ class Trials:
 
     def _create(self, params: dict[str, float], distributions: Mapping[str, BaseDistribution]) -> int:
         """One transaction, so a trial never exists without its parameters."""
-        template = optuna.trial.create_trial(state=TrialState.RUNNING, params=params, distributions=dict(distributions))
+        used = {name: distributions[name] for name in params}
+        template = optuna.trial.create_trial(state=TrialState.RUNNING, params=params, distributions=used)
         template.datetime_start = datetime.now()
         return self._storage.create_new_trial(self._storage.get_study_id_from_name(self._name), template)
