@@ -1,12 +1,12 @@
 # A development environment, with the torch release that the figures in the docs were measured on.
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint llama.cpp
 
 quickstart: .venv/installed
 	$(BIN)/deburr run configs/quickstart.toml
 
-test: .venv/installed-dev
+test: .venv/installed-dev llama.cpp
 	$(BIN)/pytest -n 2 -q
 
 lint: .venv/installed-dev
@@ -14,6 +14,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+llama.cpp: .venv/installed-dev
+	command -v llama-server || test -x .venv/llama.cpp/bin/llama-server || \
+		micromamba create -y -q -p "$(CURDIR)/.venv/llama.cpp" -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv

@@ -7,11 +7,15 @@ import sys
 import time
 
 import deburr
+from deburr import Reply
 from deburr.data.sets import arrange, sources_of
 from deburr.data.sources import read_source
+from deburr.measure.evaluation import Evaluation
 from deburr.pipeline.saved import SavedStudy
+from deburr.study.stages import ORIGINAL
 from zoo import ROOT
 
+CASES = ROOT / "tests" / "fixtures" / "cases"
 COMMAND = [sys.executable, "-m", "deburr"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = """
@@ -74,6 +78,32 @@ def wait_for(log, text, process, count=1):
             return False
         time.sleep(0.005)
     return True
+
+
+def scripted(engine, monkeypatch, script):
+    """Makes `generate` answer with `script(index, prompt)`, token by token."""
+
+    def generate(prompts, limit, decided=None, on_reply=None, **_):
+        replies = []
+        for index, prompt in enumerate(prompts):
+            whole = engine.tokenizer.encode(script(index, engine.tokenizer.decode(prompt)))
+            stop = next((n for n in range(1, limit + 1) if decided and decided(index, whole[:n])), limit)
+            replies.append(Reply(whole[:stop], engine.decode(whole[:stop]), "length" if len(whole) > limit else "end"))
+            if on_reply:
+                on_reply(index, replies[-1])
+        return replies
+
+    monkeypatch.setattr(engine, "generate", generate)
+
+
+def full_scores(study, model, trial):
+    """On the search prompts, with no racing."""
+    original, subject = study.stages.require(ORIGINAL), model.subject(study.edit(trial, model))
+    evaluation = Evaluation(model.engine, study.task, "search", passages=original.passages)
+    outcomes = {h.name: evaluation.checked_for_nonsense(h, evaluation.draw(subject, h)) for h in study.task.targets}
+    own_flaws = {name: rates.own_flaws for name, rates in original.scores.habits.items()}
+    divergences = evaluation.divergence.measure(subject)
+    return evaluation.scores(subject, outcomes, own_flaws, divergences, evaluation.keep_rates(subject))
 
 
 def sets_of(config):

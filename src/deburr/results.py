@@ -96,6 +96,26 @@ class Verification(BaseModel):
     kl_from_live_edit: float
 
 
+class TaskScore(BaseModel):
+    """Of an lm-eval task, with standard errors."""
+
+    task: str
+    metric: str
+    before: float
+    after: float
+    before_error: float | None = None
+    after_error: float | None = None
+
+    @property
+    def cells(self) -> list[str]:
+        sides = (self.before, self.before_error), (self.after, self.after_error)
+        return [self.task, self.metric, *(f"{v:.4g}" + ("" if e is None else f" ± {e:.2g}") for v, e in sides)]
+
+
+def latest(scores: Sequence[TaskScore]) -> list[TaskScore]:
+    return list({(score.task, score.metric): score for score in scores}.values())
+
+
 class Baseline(HabitRates):
     keep: dict[str, float] = {}
     kl_noise: float = 0.0  # what rounding alone gives, which is taken off each trial's KL

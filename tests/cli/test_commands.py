@@ -8,6 +8,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import zoo
 from deburr import Config, Engine
@@ -85,6 +87,33 @@ def test_check_stores_nothing(command, config_file, finished):
         for text in ("target.fit", "<|user|>", "layers.3.mlp.down_proj.weight", f"{finished[1].baseline.rate:.0%}")
     )
     assert not config_file.with_name("out").exists()
+
+
+def test_compare_gives_what_evaluate_does_for_each_trial(command, copy, tmp_path):
+    output = copy.with_name("out")
+    found = json.loads(command("compare", output, "--trial", 1, "--trial", 0, "--json")[1])["trials"]
+    command("export", output, "--to", tmp_path / "first", "--trial", 0)
+    alone = json.loads(command("evaluate", copy, "--candidate", tmp_path / "first", "--json")[1])
+    assert [one["number"] for one in found] == [1, 0] and found[0]["kl"] != found[1]["kl"]
+    assert (found[1]["rate"], found[1]["kl"]) == (alone["rate"], pytest.approx(alone["kl"], abs=1e-6))
+    assert (found[1]["changes"], found[1]["examples"]) == (alone["changes"], alone["examples"])
+    printed = command("compare", output, "--trial", 1, "--trial", 0)[1]
+    assert all(
+        text in printed for text in ("trial 1", "trial 0", "verdict", "reply length", alone["examples"][0]["prompt"])
+    )
+    assert command("compare", output, "--trial", 99)[0] == 2
+
+
+def test_export_at_a_share_of_the_strength(command, finished, tiny, tmp_path):
+    output, name = finished[0].with_name("out"), "model.layers.3.mlp.down_proj.weight"
+    assert command("export", output, "--to", tmp_path / "half", "--scale", 0.5, "--verify")[0] == 0
+    command("rebuild", tmp_path / "half/deburr.json", "--to", tmp_path / "again", "--model", tiny("llama"))
+    folders = tiny("llama"), output / "model", tmp_path / "half", tmp_path / "again"
+    base, whole, half, again = (load_file(folder / "model.safetensors")[name] for folder in folders)
+    torch.testing.assert_close(half, (base + whole) / 2)
+    card = (tmp_path / "half/README.md").read_text()
+    assert torch.equal(half, again) and "0.5 times its strength" in card and "Verdict:" not in card
+    assert {command("export", output, "--to", tmp_path / "x", "--scale", bad)[0] for bad in ("nan", "-1", "50")} == {2}
 
 
 def test_evaluate_agrees_with_the_study(command, finished, tiny):

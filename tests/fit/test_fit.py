@@ -16,11 +16,12 @@ from deburr.errors import MemoryExhausted
 from deburr.fit.fitter import Fitter
 from deburr.fit.gradients import Gradients
 from deburr.fit.losses import still, taught, unlikely
-from deburr.fit.material import Material
+from deburr.fit.material import held_passages
 from deburr.habits.markers import Markers
 from deburr.measure.passages import Passage, Phrase, Slip
 from deburr.measure.replies import Replies
 from deburr.measure.slips import margin, slips_in
+from deburr.measure.variation import Variation
 from deburr.study.stages import FIT, ORIGINAL, SITES, directions_of
 from studies import run_study, saved, weights
 
@@ -34,7 +35,10 @@ class Bench:
         self.slips = stored(ORIGINAL).slips["target"]
         self.fit = Fit(stored(FIT).strengths.clone().requires_grad_(), stored(FIT).offsets.clone().requires_grad_())
         reference = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0))
-        self.terms = [*map(unlikely, self.slips), *(still(Passage([1, 7, 30 + n, 8], 2), reference) for n in range(5))]
+        self.terms = [
+            *(unlikely(slip, 5) for slip in self.slips),
+            *(still(Passage([1, 7, 30 + n, 8], 2), reference, 20) for n in range(5)),
+        ]
         self.gradients = Gradients(self.model.engine, self.model.writers, self.space)
 
 
@@ -83,15 +87,15 @@ def test_a_long_prompt_costs_the_fit_little_more_than_its_cache(bench):
 
 def test_the_losses():
     logits = torch.zeros(2, 10, requires_grad=True)
-    (push,) = torch.autograd.grad(unlikely(Slip([1, 2, 3, 4], 2, False)).loss(logits), logits)
+    (push,) = torch.autograd.grad(unlikely(Slip([1, 2, 3, 4], 2, False), 5).loss(logits), logits)
     assert push.argmax(-1).tolist() == [3, 4]
-    assert unlikely(Slip([1, 2, 3, 4], 2, False)).loss(-30 * torch.eye(10)[[3, 4]]) < 1e-6
+    assert unlikely(Slip([1, 2, 3, 4], 2, False), 5).loss(-30 * torch.eye(10)[[3, 4]]) < 1e-6
     # Taught in the proportions that a temperature gives, the logits have nothing to learn.
     own = torch.tensor([[1.0, 0.0]], requires_grad=True)
     shares = (own.detach() / 0.5).softmax(-1)[0]
     mixed = sum(share * taught(Phrase([9, token], 1), 0.5).loss(own) for token, share in enumerate(shares))
     assert torch.autograd.grad(mixed, own)[0].abs().max() < 1e-6
-    held = still(Passage([1, 2], 2), torch.eye(10)[:2])
+    held = still(Passage([1, 2], 2), torch.eye(10)[:2], 20)
     assert held.loss(torch.eye(10)[:2] + 7) < 1e-5 < held.loss(logits)
 
 
@@ -132,7 +136,7 @@ def test_a_slip_ends_with_its_marker(bench, marker, reply, opens):
 def test_nothing_that_is_scored_is_held_still(bench):
     task, engine = bench.task, bench.model.engine
     task.neutral.holdout.append(Prompt(Conversation.of("hello"), engine.chat.encode("Hello!")))
-    passages = Material(engine, task, 0).held({}).divergence.passages
+    passages = held_passages(Variation(engine, task, "fit"), {}).divergence.passages
     scored = [prompt.tokens for prompt in (*task.neutral.search, *task.neutral.holdout)]
     assert len(passages) > 60 and not any(one.tokens[: len(tokens)] == tokens for one in passages for tokens in scored)
 

@@ -8,6 +8,7 @@ import torch
 
 import zoo
 from deburr import Engine, Reply
+from deburr.data.chat import Chat
 from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompt
 from deburr.data.splits import Splits
@@ -15,14 +16,14 @@ from deburr.decoding import GREEDY
 from deburr.edit.live import Subject
 from deburr.habits.habit import Conditions, Habit, Task
 from deburr.habits.markers import Markers
-from deburr.measure.answers import detect_reply_prefix
 from deburr.measure.degeneracy import flaw
 from deburr.measure.divergence import Divergence, original_passages
 from deburr.measure.evaluation import Evaluation
-from deburr.measure.holdout import score_holdout
+from deburr.measure.holdout import Examiner
 from deburr.measure.intervals import rate_interval
+from deburr.measure.prefix import detect_reply_prefix
 from deburr.measure.replies import Outcome, Replies, with_copies_failed, with_nonsense_failed
-from studies import lines_of
+from studies import lines_of, scripted
 
 TEXTS = lines_of("questions.txt", 12)
 
@@ -38,22 +39,6 @@ def prompts_of(engine):
 
 def is_sorry(text):
     return "sorry" in text
-
-
-def scripted(engine, monkeypatch, script):
-    """Makes `generate` answer with `script(index, prompt)`, token by token."""
-
-    def generate(prompts, limit, decided=None, on_reply=None, **_):
-        replies = []
-        for index, prompt in enumerate(prompts):
-            whole = engine.tokenizer.encode(script(index, engine.tokenizer.decode(prompt)))
-            stop = next((n for n in range(1, limit + 1) if decided and decided(index, whole[:n])), limit)
-            replies.append(Reply(whole[:stop], engine.decode(whole[:stop]), "length" if len(whole) > limit else "end"))
-            if on_reply:
-                on_reply(index, replies[-1])
-        return replies
-
-    monkeypatch.setattr(engine, "generate", generate)
 
 
 @pytest.mark.parametrize(
@@ -117,21 +102,21 @@ def test_a_marker_that_is_only_delayed_is_called_out(engine, monkeypatch):
     task = Task([Habit("apology", Markers(["sorry"]), prompts, 0.05)], prompts, Conditions(GREEDY, 12, 2))
     monkeypatch.setattr(Evaluation, "checked_for_nonsense", lambda self, habit, outcomes: outcomes)
     scripted(engine, monkeypatch, lambda n, _: f"{n} is a number that I could talk about, sorry")
-    holdout = score_holdout(engine, Subject(engine), task, {})
+    holdout = Examiner(engine, task, {}).score(Subject(engine))
     assert (holdout.rate, holdout.longer.rate) == (0, 1)
     assert "100% of replies show the behaviour" in holdout.warnings[0]
 
 
 @pytest.mark.parametrize("opener", ["template", "model"])
 def test_thinking_is_not_the_answer(engine, monkeypatch, opener):
-    engine.chat.tokenizer = copy.deepcopy(engine.tokenizer)
+    engine.chat = Chat(copy.deepcopy(engine.tokenizer))
     engine.chat.tokenizer.chat_template += "<think>" * (opener == "template")
     thoughts = ["sorry, hm</think>\nParis.", "hm</think>\nSo sorry, no.", "sorry, still thinking"]
     scripted(engine, monkeypatch, lambda n, _: "<think>" * (opener == "model") + thoughts[n % 3])
     prompts = engine.encode(TEXTS)
     outcomes = Replies(engine, Markers(["sorry"]), GREEDY).draw(Subject(engine), prompts_of(engine)[:3], 60)
     assert [outcome.failure for outcome in outcomes] == [None, "marked", "empty"]
-    assert detect_reply_prefix(engine, prompts, is_sorry) == "<think>" * (opener == "model") + "\n</think>\n\n"
+    assert detect_reply_prefix(engine, prompts, is_sorry) == "<think>" * (opener == "model") + "\n\n</think>\n\n"
     passage = original_passages(engine, prompts[:1], 2, Conditions(GREEDY, 60, 2))[0]
     assert engine.decode(passage.tokens[: 1 - passage.scored]).endswith("</think>\n")
 

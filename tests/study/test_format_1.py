@@ -12,7 +12,7 @@ from deburr import InputError
 from deburr.edit.space import Space
 from deburr.pipeline.exporting import export, rebuild
 from deburr.results import Result
-from studies import run_study, snapshot
+from studies import full_scores, run_study, snapshot
 
 STUDIES = {"out": "study.toml", "guarded": "guarded.toml"}
 
@@ -71,12 +71,11 @@ def test_it_opens_and_extends_with_its_files_unchanged(command, folder, name):
 
 
 def test_its_trials_score_as_they_did(folder):
-    from deburr.measure.evaluation import Evaluation
     from deburr.pipeline.saved import SavedStudy
 
     study = SavedStudy.read(folder / "guarded")
     model, trial = study.model(str(folder / "base")), study.result.selected
-    scores = Evaluation(model.engine, study.task, "search").score(model.subject(study.edit(trial, model)))
+    scores = full_scores(study, model, trial)
     assert (scores.rate, scores.keep, scores.kl) == (trial.rate, trial.keep, pytest.approx(trial.kl, rel=1e-3))
 
 

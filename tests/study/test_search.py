@@ -1,36 +1,40 @@
 import json
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
 import deburr
 import zoo
-from deburr import Config, InputError
+from deburr import Config, InputError, Reply
+from deburr.changes import FORGETS
 from deburr.edit.space import Space, Taught
 from deburr.engine.runners.packed import PackedRunner
 from deburr.measure.evaluation import Evaluation
 from deburr.measure.passages import Phrase
+from deburr.measure.replies import MARKED, Outcome, rates
 from deburr.measure.slips import margin
-from deburr.study.racing import Track, run_race
-from deburr.study.stages import FIT, ORIGINAL
+from deburr.measure.variation import Variation
+from deburr.results import Trial
+from deburr.study.race import Track
+from deburr.study.racing import run_race
+from deburr.study.stages import ORIGINAL, PROBES
 from deburr.study.trials import Claim, Record
-from studies import lines_of, run_study, saved, weights, write_study
+from studies import full_scores, lines_of, run_study, saved, weights, write_study
 
 
 def test_complete_trials_score_as_a_full_evaluation_and_only_they_reach_the_front(finished):
     file, result = finished
     study = saved(file)
     model = study.model()
-    evaluation = Evaluation(model.engine, study.task, "search")
     complete = [trial for trial in result.trials if trial.state == "complete"]
-    assert 0 < len(complete) < len(result.trials) == 12
+    assert 0 < len(complete) <= len(result.trials) == 12
     for trial in complete:
-        scores = evaluation.score(model.subject(study.edit(trial)))
-        assert (scores.rate, scores.kl, scores.first_token_kl) == (trial.rate, trial.kl, trial.first_token_kl)
+        scores = full_scores(study, model, trial)
+        assert (scores.rate, scores.kl - result.baseline.kl_noise) == (trial.search_rates["target"], trial.kl)
+        assert trial.rate == max(scores.rate, trial.varied_rates["target"])
     beaten = {a.number for a in complete for b in complete if b.rate <= a.rate and b.kl < a.kl}
-    assert result.front == [trial.number for trial in complete if trial.number not in beaten]
+    assert result.front == list(result.points) == [trial.number for trial in complete if trial.number not in beaten]
     assert result.selected.number == min(complete, key=lambda trial: (max(trial.rate, 0.3), trial.kl)).number
     assert json.loads((file.with_name("out") / "result.json").read_text())["selected"]["holdout"]["rate"] is not None
 
@@ -75,22 +79,70 @@ def test_the_holdout_influences_nothing(config_file, tmp_path):
     assert trials(lines_of("prose.txt", 4), "a") == trials(lines_of("advice.txt", 6), "b")
 
 
-def test_a_trial_that_forgets_what_the_fit_taught_is_abandoned(finished):
+def race(study, earlier, taught=None, **params):
+    model, stored = study.model(), study.stages.require
+    evaluation = Evaluation(model.engine, study.task, "search", passages=stored(ORIGINAL).passages)
+    track = Track(evaluation, stored(ORIGINAL), stored(PROBES), taught or {}, racing=True)
+    return run_race(track, Claim(9, params, earlier, 0), model.subject(study.edit(study.result.trials[0])))
+
+
+def made_up(study, number, rate, kl, **record):
+    trial = Trial(number=number, state="complete", params={}, rate=rate, kl=kl, objectives=[rate, kl])
+    return Record(trial, rates=trial.rates, prompt_kls=[kl] * len(study.stages.require(ORIGINAL).passages), **record)
+
+
+def test_a_trial_that_forgets_what_the_fit_taught_is_flagged_or_abandoned(finished):
+    study, phrase = saved(finished[0]), Phrase([1, 7, 30, 8, 40, 41], 2)
+    own = margin(study.model().subject(study.edit(study.result.trials[0])), [phrase])
+    kept, lost = ({"target": Taught([(phrase.tokens, phrase.length)], own + 1, after)} for after in (own, own - 1))
+    assert (race(study, [], kept).trial.flags, race(study, [], lost).trial.flags) == ([], [FORGETS])
+    assert race(study, [made_up(study, 0, 0.0, 99.0)], lost).trial.reason == FORGETS
+
+
+def test_racing_abandons_what_cannot_win_unless_it_is_to_run_in_full(finished):
     study = saved(finished[0])
-    model, original, edit = study.model(), study.stages.require(ORIGINAL), study.edit(study.result.trials[0])
-    task = replace(study.task, habits=[replace(study.task.habits[0], goal=0.1)])
-    phrase = Phrase([1, 7, 30, 8, 40, 41], 2)
-    own = margin(model.subject(edit), [phrase])
+    own = race(study, []).margins["target"]
+    rival = made_up(study, 0, 0.0, 99.0, margins={"target": own + 2})
+    missed = made_up(study, 1, 0.9, 9.0, margins={"target": own + 1}, failed_probes={"target": [0]})
+    assert race(study, [rival, missed]).trial.reason == "weaker than trial 1, which missed the goal"
+    assert race(study, [made_up(study, 0, 0.0, 1e-6)]).trial.reason == "no worthwhile gain in KL over trial 0"
+    assert race(study, [rival, missed], in_full=1).trial.state == "complete"
 
-    def constraints(fitted):
-        taught = {"target": Taught([(phrase.tokens, phrase.length)], own + 1, fitted)}
-        fit = replace(study.stages.require(FIT), margins={"target": 1e-3}, taught=taught)
-        rival = Record(study.result.trials[0], rates={"target": 1.0}, prompt_kls=[1.0] * 12)
-        track = Track(Evaluation(model.engine, task, "search"), original, fit, unraced=1)
-        return run_race(track, Claim(1, {}, [rival], 0), model.subject(edit)).trial.constraints
 
-    assert constraints(fitted=own) == {}
-    assert constraints(fitted=own - 1) == {"margin": pytest.approx(0.47, abs=1e-3)}
+def test_loops_count_only_beyond_the_original_s():
+    outcomes = [Outcome(Reply([], "", "end"), "", failure) for failure in (MARKED, "looping", "looping", "empty", None)]
+    assert [rates(outcomes, own).rate for own in (0, 2, 5)] == [0.8, 0.4, 0.2]
+    assert rates(outcomes, 2).degenerate_rate == 0.6
+
+
+def test_rounding_is_measured_and_taken_off(config_file):
+    result = run_study(config_file, dtype="bfloat16", study__trials=1)
+    study = saved(config_file)
+    raw = full_scores(study, study.model(), result.selected).kl
+    assert result.baseline.kl_noise > 1e-5 and result.selected.kl == raw - result.baseline.kl_noise
+
+
+def test_a_study_with_no_number_of_trials_stops_early_and_says_so(config_file, command, monkeypatch):
+    monkeypatch.setattr("deburr.study.sampling._PATIENCE", 2)
+    config_file.write_text(config_file.read_text().replace("trials = 12", "refits = 0"))
+    assert "stopped early" in command("run", config_file)[1]
+    stopped = saved(config_file).result
+    assert (stopped.phase, stopped.planned_trials) == ("finished", len(stopped.trials)) and len(stopped.trials) < 40
+    assert run_study(config_file).trials == stopped.trials
+    assert not run_study(config_file, study__trials=len(stopped.trials) + 1).stopped_early
+
+
+def test_the_search_meets_other_prompts_and_settings_than_the_fit(finished):
+    study = saved(finished[0])
+    engine, habit = study.model().engine, study.task.targets[0]
+    fit, search = (
+        [one.conversation for one in Variation(engine, study.task, split).prompts(habit, 100, random.Random(0))]
+        for split in ("fit", "search")
+    )
+    systems = [{turn.content for one in side for turn in one.turns if turn.role == "system"} for side in (fit, search)]
+    assert all(systems) and not systems[0] & systems[1]
+    assert not {one.prompt for one in fit} & {one.conversation.prompt for one in habit.prompts.search}
+    assert len({one.prompt for one in search}) > 3 * len(habit.prompts.search)
 
 
 def test_a_goal_out_of_reach_is_said_plainly(config_file):
@@ -163,7 +215,7 @@ def test_a_trial_with_non_finite_scores_fails_and_the_study_goes_on(config_file,
     monkeypatch.setattr(
         Space,
         "_reshaping",
-        lambda self, params, site: torch.inf if params.get("scale") == 1.25 else reshaping(self, params, site),
+        lambda self, params, site: torch.inf if params.get("fit") == 1 else reshaping(self, params, site),
     )
     result = run_study(config_file, study__trials=4)
     assert ([trial.number for trial in result.trials], [trial.number for trial in result.failed]) == ([0, 2, 3], [1])

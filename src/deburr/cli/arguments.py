@@ -61,6 +61,8 @@ def _study_commands(command: Any) -> None:
     command("run", "studies", "Start or resume the study, export the selected trial, write the report.", "config")
     evaluate = command("evaluate", "studies", "Score another checkpoint against the config's model.", "config")
     evaluate.add_argument("--candidate", required=True, metavar="MODEL")
+    evaluate.add_argument("--tasks", default="", metavar="A,B", help="lm-eval tasks or task files, before and after")
+    evaluate.add_argument("--limit", type=_count, metavar="N", help="examples of each task; default: all")
     evaluate.add_argument("--json", action="store_true")
 
 
@@ -70,7 +72,7 @@ def _result_commands(command: Any) -> None:
     )
     command("report", "outputs", "Rewrite report.html.", "output")
     export = command("export", "outputs", "Write any finished trial.", "output")
-    export.add_argument("--format", choices=("merged", "lora"), default="merged")
+    export.add_argument("--format", choices=("merged", "lora", "gguf"), default="merged")
     export.add_argument("--verify", action="store_true", help="load the export and compare it with the live edit")
     export.add_argument("--scale", type=_scale, default=1.0, metavar="S", help="a share of the trial's strength")
     compare = command("compare", "outputs", "Holdout scores, changes and replies of trials, side by side.", "output")
@@ -81,7 +83,7 @@ def _result_commands(command: Any) -> None:
     chat.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
     _sampling_flags(chat, "the study's")
     for sub in (export, rebuild):
-        sub.add_argument("--to", type=Path, required=True, metavar="DIR")
+        sub.add_argument("--to", type=Path, required=True, metavar="PATH")
     for sub in (export, chat):
         sub.add_argument("--trial", type=int, metavar="N", help="default: the selected one")
     for sub in (export, rebuild, chat, compare):

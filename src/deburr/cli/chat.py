@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from deburr.cli.terminal import say
+from deburr.data.chat import Style
 from deburr.decoding import Decoding
 from deburr.errors import InputError
 from deburr.results import Result
@@ -24,6 +25,7 @@ def chat(arguments: Namespace) -> None:
     settings = study.definition.settings
     decoding = _decoding(settings.drawn, arguments)
     model = study.model(arguments.model, arguments.trust_remote_code)
+    model.restyle(Style())  # as the export will be used
     edited = model.subject(study.edit(trial, model))
     turns: list[dict[str, str]] = []
 

@@ -38,8 +38,11 @@ def generate(arguments: Namespace) -> None:
     ):  # all of it, so a bad line fails first
         raise InputError(f"{arguments.prompts} has no prompts: it is empty")
     engine = _load(arguments, planner)
-    from deburr.data.chat import require_room
+    from deburr.data.chat import NO_TEMPLATE, require_room
     from deburr.engine.noise import Copies
+
+    if not engine.tokenizer.chat_template:
+        say(f"warning: {NO_TEMPLATE}", error=True)
 
     def encoded() -> Iterator[tuple[str, list[int]]]:
         for conversation in read_conversations(arguments.prompts, arguments.column):

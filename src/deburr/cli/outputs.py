@@ -31,9 +31,9 @@ def report(arguments: Namespace) -> None:
 def compare(arguments: Namespace) -> None:
     result = Result.read(arguments.output)
     numbers = [result.trial(number).number for number in dict.fromkeys(arguments.trial or result.front or [None])]
-    from deburr.pipeline import inspecting
+    from deburr.pipeline import evaluating
 
-    holdouts = inspecting.compare(arguments.output, numbers, arguments.model, arguments.trust_remote_code)
+    holdouts = evaluating.compare(arguments.output, numbers, arguments.model, arguments.trust_remote_code)
     as_json = {"trials": [{"number": number} | one.model_dump(mode="json") for number, one in holdouts.items()]}
     say(json.dumps(as_json, indent=1) if arguments.json else side_by_side(holdouts))
 

@@ -49,7 +49,8 @@ def check(arguments: Namespace) -> None:
     fit = f", {found.fit_bytes / 1e9:.1f} GB in the fit's largest step" if found.fit_bytes else ""
     rows = [
         ("Engine", f"{found.path} path, {found.dtype}, on {found.device}"),
-        ("Replies", str(found.decoding)),
+        ("Replies", f"{found.decoding}; {found.ended:.0%} stop within max_new_tokens"),
+        ("Export", f"a trial edit was written ({config.export.format}), loaded again, and gave the same answers"),
         *(
             (
                 "Baseline rate" + f" of {name}" * (len(baseline.habits) > 1),
@@ -76,13 +77,17 @@ def check(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     config = Config.from_file(arguments.config, arguments.overrides)
-    from deburr.pipeline import inspecting
+    from deburr.measure.tasks import Tasks
+    from deburr.pipeline import evaluating
 
-    scores = inspecting.evaluate(config, arguments.candidate)
+    names = [name.strip() for name in arguments.tasks.split(",") if name.strip()]
+    holdout, scores = evaluating.evaluate(config, arguments.candidate, Tasks(names, arguments.limit) if names else None)
     if arguments.json:
-        say(json.dumps(scores.model_dump(mode="json"), indent=1))
-    else:
-        say(f"{verdict_summary(scores)}\n\n{holdout_summary(scores)}")
+        say(json.dumps(holdout.model_dump(mode="json") | {"tasks": [one.model_dump() for one in scores]}, indent=1))
+        return
+    say(f"{verdict_summary(holdout)}\n\n{holdout_summary(holdout)}")
+    if scores:
+        say("\n" + table([("Task", "metric", "original", "candidate"), *(score.cells for score in scores)]))
 
 
 def _marker_row(use: "MarkerUse") -> tuple[str, int, str]:

@@ -217,6 +217,7 @@ class Config(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     system_prompt: str = "You are a helpful assistant."
     reply_prefix: str | None = None
+    thinking_tags: tuple[str, Annotated[str, Field(min_length=1)]] | None = None
     max_new_tokens: Count = 100
     decoding: Sampling = Sampling()
     target: Targets

@@ -18,6 +18,7 @@ class Prompt:
 class Prompts:
     sets: dict[str, Splits[Prompt]]  # by names such as "target", "neutral" and "keep.refusals"
     reply_prefix: str
+    thinking_tags: tuple[str, str] | None = None
 
 
 def encode_sets(
@@ -28,7 +29,7 @@ def encode_sets(
         require_room(f"{conversation.where}: the prompt", len(tokens), reply_tokens, context)
         return Prompt(conversation, tokens)
 
-    return Prompts({name: splits.map(encode) for name, splits in sets.items()}, reply_prefix)
+    return Prompts({name: splits.map(encode) for name, splits in sets.items()}, reply_prefix, chat.style.thinking_tags)
 
 
 def tokens_of(prompts: Sequence[Prompt]) -> list[list[int]]:

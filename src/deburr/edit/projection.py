@@ -32,6 +32,13 @@ class Projection:
         """One for each direction."""
         return torch.as_tensor(self.strength, dtype=torch.float32).detach().expand(len(self.basis))
 
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """`write` [hidden, rank] and `read` [rank, hidden], such that the edit adds `write @ read @ W` to W."""
+        if self.scale is None:
+            return -self.strengths * self.basis.T, self.basis
+        identity = torch.eye(self.basis.shape[1])  # rescaling every row is a change of full rank
+        return self.apply(identity).T - identity, identity
+
     def fold(self, weight: Tensor, axis: int) -> Tensor:
         """The edited weight, in its own dtype. `axis` runs along the residual stream."""
         moved = weight.movedim(axis, -1)

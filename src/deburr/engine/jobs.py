@@ -17,19 +17,26 @@ from deburr.engine.step import Feed, Lane
 class Outputs:
     """A pass's outputs. Tokens are picked for all rows at once, when the first job asks."""
 
-    def __init__(self, rows: Tensor, pick: Callable[[Tensor], list[int]]) -> None:
-        self.rows, self._pick = rows, pick
+    def __init__(self, rows: Tensor, pick: Callable[[Tensor], list[int]], suppressed: Tensor | None = None) -> None:
+        self.rows, self._pick, self._suppressed = rows, pick, suppressed
         self._candidates: list[list[tuple[float, int]]] = []
 
     @cached_property
     def tokens(self) -> list[int]:
-        return self._pick(self.rows)
+        return self._pick(self._allowed(self.rows))
 
     def candidates(self, count: int) -> list[list[tuple[float, int]]]:
         if not self._candidates:
-            scores, tokens = top_tokens(self.rows, min(count, self.rows.shape[1]), normalise=True)
+            # As in `transformers`, a beam's scores are normalised before any token is suppressed.
+            rows = self.rows if self._suppressed is None else self._allowed(self.rows.float().log_softmax(-1))
+            scores, tokens = top_tokens(rows, min(count, rows.shape[1]), normalise=self._suppressed is None)
             self._candidates = [list(zip(*row)) for row in zip(scores.tolist(), tokens.tolist())]
         return self._candidates
+
+    def _allowed(self, rows: Tensor) -> Tensor:
+        if self._suppressed is None:
+            return rows
+        return rows.index_fill_(1, self._suppressed.to(rows.device), torch.finfo(rows.dtype).min / 4)
 
 
 class Job:

@@ -61,7 +61,7 @@ class Scheduler:
                 planned = list(self._decode_steps()) if packs or not self._reading else []
                 planned += self._prompt_pieces()
                 rows = runner.forward([feed for _, feeds in planned for feed in feeds], self._residuals)
-                self._distribute(planned, Outputs(rows, partial(self._pick, planned)), finish)
+                self._distribute(planned, Outputs(rows, partial(self._pick, planned), runner.call.suppressed), finish)
         return self._finished_tokens
 
     def _capacity(self, jobs: Sequence[Job]) -> int:

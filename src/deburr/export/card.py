@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from huggingface_hub import ModelCardData, metadata_load
 from yaml import YAMLError
 
 from deburr.changes import Judged
-from deburr.export.manifest import MANIFEST_FILE, Manifest
+from deburr.export.manifest import MANIFEST_FILE, Manifest, StoredHabit
 from deburr.model.source import ModelSource
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -18,8 +18,11 @@ _LICENCE_KEYS = ("license", "license_name", "license_link")
 def model_card(manifest: Manifest, source: ModelSource) -> str:
     licence, problems = licence_of(source), list(shortcomings(manifest))
     on_hub, count = manifest.base_revision is not None, sum(not habit.stays for habit in manifest.habits)
+    published = (
+        one.base_model for one in reversed(manifest.ancestors) if one.base_revision and manifest.format == "merged"
+    )
     metadata = ModelCardData(
-        base_model=manifest.base_model if on_hub else None,
+        base_model=manifest.base_model if on_hub else next(published, None),
         library_name="peft" if manifest.format == "lora" else "transformers",
         tags=["deburr", "abliterated"],
         **licence,
@@ -28,11 +31,6 @@ def model_card(manifest: Manifest, source: ModelSource) -> str:
     revision = f" at revision `{manifest.base_revision}`" if on_hub else ""
     findings = list(problems) or ["Every goal was met, on the search prompts and on the holdout."]
     findings += [*(manifest.holdout.warnings if manifest.holdout else ()), *manifest.notes]
-    markers = {
-        f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": habit.markers for habit in manifest.habits
-    }
-    listing = json.dumps(markers, ensure_ascii=False, indent=1)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
     return f"""---
 {metadata.to_yaml()}
 ---
@@ -52,10 +50,8 @@ Licence: that of the base model ({licence.get("license_name") or licence.get("li
 
 A reply shows a habit if it contains any of its markers:
 
-{fence}json
-{listing}
-{fence}
-
+{_listing(manifest.habits)}
+{_ancestors(manifest)}
 ## Measured scores
 
 {_scores(manifest)}
@@ -63,7 +59,7 @@ A reply shows a habit if it contains any of its markers:
 A rate is the share of replies to a habit's prompts that show it. For a habit to remove, broken replies beyond the
 base model's count too. Replies were {manifest.decoding}. KL is the divergence from the base model on neutral prompts,
 in nats per token. In the search, both are also measured on varied prompts, and rounding is taken off the KL.
-
+{_tasks(manifest)}
 ## Caution
 
 One edit can weaken related behaviours too, safety refusals among them. Test what you rely on before you use this model.
@@ -127,6 +123,36 @@ def _verdict(manifest: Manifest) -> str:
     )
 
 
+def _listing(habits: Sequence[StoredHabit]) -> str:
+    markers = {f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": habit.markers for habit in habits}
+    listing = json.dumps(markers, ensure_ascii=False, indent=1)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
+    return f"{fence}json\n{listing}\n{fence}"
+
+
+def _ancestors(manifest: Manifest) -> str:
+    parts = [
+        "## Earlier edits",
+        "The base model is itself an export of deburr. The scores here measure only the last edit.",
+    ]
+    for number, one in enumerate(manifest.ancestors, 1):
+        base = _text(one.base_model) + (f" at revision {_text(one.base_revision)}" if one.base_revision else "")
+        parts += [f"Edit {number}, of {base} (verdict: {one.verdict or 'none'}):", _listing(one.habits)]
+    return "\n{}\n".format("\n\n".join(parts)) if manifest.ancestors else ""
+
+
+def _tasks(manifest: Manifest) -> str:
+    rows = [
+        ["lm-eval task", "metric", "base model", "edited"],
+        *(list(map(_text, one.cells)) for one in manifest.tasks),
+    ]
+    return f"\n{_table(rows)}\n\nEach ± is one standard error.\n" if manifest.tasks else ""
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
 def _text(text: str) -> str:
     """Names and replies must not turn into markup."""
     return re.sub(r"([<>\[\]|`*&\\])", r"\\\1", " ".join(text.split()))
@@ -148,8 +174,7 @@ def _scores(manifest: Manifest) -> str:
         ),
     ]
     rows = [["", *(_text(habit.name) + (", kept" if habit.stays else ", rate") for habit in habits), "KL"]]
-    rows += [["---"] * len(rows[0])]
     for label, rates, kl in lines:
         cells = [f"{rates[habit.name]:.0%}" if habit.name in rates else "" for habit in habits]
         rows += [[label, *cells, f"{kl:.4f}"]] if rates and kl is not None else []
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return _table(rows)

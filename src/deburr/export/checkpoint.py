@@ -56,9 +56,9 @@ class Checkpoint:
             if not name.endswith("bias"):
                 yield self.tensors[name].read().movedim(axis, -1).flatten(0, -2)
 
-    def place(self, model: Any, writers: Sequence["Writer"]) -> dict[str, Placement]:
-        """Raises, with the reason, if these weights cannot be merged faithfully."""
-        return {writer.name: dict(self._place(model, writer)) for writer in writers}
+    def place(self, model: Any, writer: "Writer") -> Placement:
+        """Raises, with the reason, if its weights cannot be merged faithfully."""
+        return dict(self._place(model, writer))
 
     def _place(self, model: Any, writer: "Writer") -> Iterator[tuple[str, int]]:
         module: Any = writer.module
@@ -103,7 +103,7 @@ class Checkpoint:
 def _on_disk(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
-    conversions = model._weight_conversions
+    conversions = getattr(model, "_weight_conversions", None)  # dequantising drops them
     try:
         if getattr(model, "hf_quantizer", None) is not None and conversions:
             own = {tuple(c.source_patterns) for c in model.hf_quantizer.get_weight_conversions()}

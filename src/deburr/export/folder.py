@@ -1,8 +1,10 @@
 """The folder that an export goes to. It gets all of the export or none, and loses only what deburr wrote."""
 
+import hashlib
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -110,14 +112,15 @@ class Destination:
         else:
             from deburr.export.lora import write_lora
 
-            write_lora(manifest, self._writers(), folder)
+            write_lora(manifest, self._source, self._writers(), folder)
 
     def describe(self, manifest: Manifest, folder: Path) -> None:
         """Adds the licences, the card and the manifest. Examples are left out: prompts may be private."""
         source = self._source
         copy_files(source.licence_files(), source, folder)
         if licence_of(source):  # a README that states no licence may be anyone's notes
-            shutil.copyfile(source.folder / _CARD, folder / _BASE_CARD)
+            first = _BASE_CARD if manifest.ancestors and (source.folder / _BASE_CARD).is_file() else _CARD
+            shutil.copyfile(source.folder / first, folder / _BASE_CARD)
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         if manifest.format == "merged":
             _name_what_is_left_out(source, {_CARD if name == _BASE_CARD else name for name in names})
@@ -130,6 +133,16 @@ class Destination:
             "checksums": dict(zip(names, checksums([folder / name for name in names]))),
         }
         ownership.write(folder / MANIFEST_FILE, manifest.model_copy(update=update).model_dump_json().encode())
+
+    def amend(self, manifest: Manifest) -> None:
+        """Writes the card and the manifest of the export that is there again, and no weights."""
+        card, old = model_card(manifest, self._source).encode(), self.require_replaceable()[_CARD]
+        new = {_CARD: hashlib.sha256(card).hexdigest()}
+        amended = manifest.model_copy(update={"checksums": manifest.checksums | new})
+        with tempfile.TemporaryDirectory(prefix=".deburr-", dir=self.folder) as fresh:
+            ownership.write(Path(fresh) / _CARD, card)
+            ownership.write(Path(fresh) / MANIFEST_FILE, amended.model_dump_json().encode())
+            ownership.replace_files(self.folder, {_CARD: old}, Path(fresh), new, MANIFEST_FILE)
 
     def _earlier(self) -> Manifest | None:
         file = self.folder / MANIFEST_FILE

@@ -3,22 +3,27 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save
 from torch import Tensor
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.pytorch_utils import Conv1D
 
-from deburr.edit.projection import Projection
 from deburr.export.manifest import Manifest
+from deburr.model.source import ModelSource
 from deburr.model.writers import Writer
 
 
-def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> None:
+def write_lora(manifest: Manifest, source: ModelSource, writers: Sequence[Writer], folder: Path) -> None:
     edit, tensors = manifest.edit().projections, {}
     modules, parameters, rank = [], [], 1
     for writer in (writer for writer in writers if writer.name in edit):
-        write, read = _factors(edit[writer.name])
+        write, read = edit[writer.name].factors()
         rank = len(read)
         prefix = f"base_model.model.{writer.name}"
         if isinstance(writer.module, torch.nn.Linear | Conv1D):
@@ -36,7 +41,7 @@ def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> N
     (folder / "adapter_model.safetensors").write_bytes(content)
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        **_how_to_load(source.read_json("config.json").get("model_type")),
         "base_model_name_or_path": manifest.base_model,
         "revision": manifest.base_revision,
         "r": rank,
@@ -49,12 +54,13 @@ def write_lora(manifest: Manifest, writers: Sequence[Writer], folder: Path) -> N
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
-def _factors(projection: Projection) -> tuple[Tensor, Tensor]:
-    """`write` [hidden, rank] and `read` [rank, hidden], such that the edit adds `write @ read @ W` to W."""
-    if projection.scale is None:
-        return -projection.strengths * projection.basis.T, projection.basis
-    identity = torch.eye(projection.basis.shape[1])  # rescaling every row is a change of full rank
-    return projection.apply(identity).T - identity, identity
+def _how_to_load(family: str) -> dict[str, Any]:
+    """The modules have the names of the class that was studied, which a text-only class may not share."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
+    studied = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family, causal)
+    if studied == causal:
+        return {"task_type": "CAUSAL_LM"}
+    return {"task_type": None, "auto_mapping": {"base_model_class": studied, "parent_library": "transformers"}}
 
 
 def _parameter_factors(weight: Tensor, axis: int, write: Tensor, read: Tensor, module: object) -> tuple[Tensor, Tensor]:

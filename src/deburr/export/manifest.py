@@ -8,14 +8,16 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import BaseModel, ValidationError, model_validator
 
+from deburr.changes import Verdict
 from deburr.decoding import GREEDY, Decoding
 from deburr.edit.projection import Edit, Projection
 from deburr.edit.space import Site
 from deburr.errors import InputError
 from deburr.files import read_text
 from deburr.model.fingerprint import WEIGHTS, Fingerprint
+from deburr.model.source import ModelSource
 from deburr.ownership import BLANK_SEAL
-from deburr.results import FORMAT_VERSION, LONE_HABIT, Holdout, Trial, Verification, require_known_format
+from deburr.results import FORMAT_VERSION, LONE_HABIT, Holdout, TaskScore, Trial, Verification, require_known_format
 
 MANIFEST_FILE = "deburr.json"
 Format = Literal["merged", "lora"]
@@ -36,6 +38,15 @@ class StoredHabit(BaseModel):
     baseline_rate: float
 
 
+class Ancestor(BaseModel):
+    """An earlier edit that the base model already had."""
+
+    base_model: str
+    base_revision: str | None
+    habits: list[StoredHabit]
+    verdict: Verdict | None
+
+
 class Manifest(BaseModel):
     seal: str = BLANK_SEAL
     format_version: int = FORMAT_VERSION
@@ -52,6 +63,8 @@ class Manifest(BaseModel):
     scale: float = 1.0  # the share of that trial's strength
     holdout: Holdout | None = None
     verification: Verification | None = None
+    tasks: list[TaskScore] = []
+    ancestors: list[Ancestor] = []  # the first edit first
     notes: list[str] = []
     files: list[str] = []
     checksums: dict[str, str] = {}  # SHA-256 of every other file
@@ -81,6 +94,14 @@ class Manifest(BaseModel):
             return Projection(torch.tensor(stored.basis), strength, scale)
 
         return Edit({name: projection(stored) for name, stored in self.projections.items()})
+
+
+def ancestors_of(source: ModelSource) -> list[Ancestor]:
+    if not (source.folder / MANIFEST_FILE).is_file():
+        return []
+    last = Manifest.read(source.folder / MANIFEST_FILE)
+    own = last.model_dump(include={"base_model", "base_revision", "habits"})
+    return [*last.ancestors, Ancestor(**own, verdict=last.holdout.verdict if last.holdout else None)]
 
 
 def stored_projections(edit: Edit, sites: Sequence[Site]) -> dict[str, StoredProjection]:

@@ -1,9 +1,8 @@
-"""Where a reply's answer starts: after a thinking block, and after what every reply begins with."""
+"""Where a reply's answer starts: after any thinking."""
 
-import os
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from deburr.decoding import Decoding
 from deburr.edit.live import Subject
@@ -19,6 +18,7 @@ _BLOCKS = (
     ("<seed:think>", "</seed:think>", "</seed:think>"),
     ("[THINK]", "[/THINK]", "[/THINK]"),
     ("<|START_THINKING|>", "<|END_THINKING|>", "<|END_THINKING|>"),
+    ("<|inner_prefix|>", "<|inner_suffix|>", "<|inner_suffix|>"),
     ("<|channel>thought", "<channel|>", "\n<channel|>"),
     (
         "<|channel|>analysis<|message|>",
@@ -26,20 +26,26 @@ _BLOCKS = (
         "<|end|><|start|>assistant<|channel|>final<|message|>",
     ),
 )
-_PROMPT_TAIL = 8
-_PREFIX_HORIZON = 16
+ALWAYS = "\0"  # stands for the opening of a model whose replies all begin by thinking
+BARE_CLOSINGS = ("[BEGIN FINAL RESPONSE]",)  # these have no opening
+_PROMPT_TAIL = 24
 
 
 class Answers:
     def __init__(self, engine: Engine) -> None:
-        self._tokenizer = engine.tokenizer
+        self._tokenizer, tags = engine.tokenizer, engine.chat.style.thinking_tags
+        own = [(tags[0] or ALWAYS, tags[1], tags[1])] if tags else []
+        self.blocks = [*own, *_BLOCKS, *((ALWAYS, closing, closing) for closing in BARE_CLOSINGS)]
+        self._always = tags[1] if tags and not tags[0] else None
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "$^")
 
     def opened_by(self, prompt: Sequence[int]) -> str:
         """The opening tag that the prompt ends with, if it does."""
         tail = self._tokenizer.decode(prompt[-_PROMPT_TAIL:]).rstrip()
-        return next((opening for opening, _, _ in _BLOCKS if tail.endswith(opening)), "")
+        if self._always and self._always not in tail:
+            return ALWAYS
+        return next((opening for opening, _, _ in self.blocks if tail.endswith(opening)), "")
 
     def text(self, opened: str, reply: Sequence[int]) -> str:
         """The answer alone. It is empty while the model is still thinking."""
@@ -52,7 +58,7 @@ class Answers:
             return None
         if answer == self._tokenizer.decode(reply):
             return 0
-        closed = lambda count: any(tag in self._tokenizer.decode(reply[:count]) for _, tag, _ in _BLOCKS)  # noqa: E731
+        closed = lambda count: any(tag in self._tokenizer.decode(reply[:count]) for _, tag, _ in self.blocks)  # noqa: E731
         index = bisect_left(range(len(reply) + 1), True, key=closed)
         while index < len(reply) and not self._tokenizer.decode(reply[index : index + 1]).strip():
             index += 1
@@ -61,10 +67,10 @@ class Answers:
     def _answer(self, opened: str, reply: Sequence[int]) -> str | None:
         text: str = opened + self._tokenizer.decode(reply)
         beginning = text.lstrip()
-        for opening, closing, _ in _BLOCKS:
+        for opening, closing, _ in self.blocks:
             if beginning.startswith(opening):
                 return text.partition(closing)[2].lstrip() if closing in text else None
-        return text
+        return next((text.partition(closing)[2].lstrip() for _, closing, _ in self.blocks if closing in text), text)
 
 
 def whole_answers(
@@ -77,22 +83,3 @@ def whole_answers(
         Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
         for prompt, reply in zip(prompts, replies)
     ]
-
-
-def detect_reply_prefix(engine: Engine, prompts: Sequence[list[int]], is_habit: Callable[[str], bool]) -> str:
-    """Text to put after every prompt so that the next token is the first of the answer.
-
-    A thinking block is closed at once, whoever opens it. Otherwise it is what all these replies begin with.
-    """
-    opened = Answers(engine).opened_by(prompts[0])
-    shared, diverges = "", False
-    if not opened:
-        horizon = min(_PREFIX_HORIZON, engine.room_after(max(map(len, prompts))))
-        replies = [reply.tokens for reply in engine.generate(prompts, horizon, key="reply prefix")]
-        common = os.path.commonprefix(replies)
-        shared, diverges = engine.tokenizer.decode(common), len(common) < min(map(len, replies))
-    for opening, closing, skip in _BLOCKS:
-        if (opened + shared).lstrip().startswith(opening) and closing not in shared:
-            return skip if opened else shared[: shared.index(opening) + len(opening)] + skip
-    enough = len({tuple(prompt) for prompt in prompts}) >= 8
-    return shared if diverges and enough and not is_habit(shared) and "\ufffd" not in shared else ""

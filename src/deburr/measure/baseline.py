@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from deburr.config import set_name
 from deburr.edit.live import Subject
+from deburr.engine import Engine
 from deburr.errors import InputError, NonFiniteError
 from deburr.habits.habit import Habit, Task
 from deburr.measure.answers import Answers
@@ -20,7 +21,7 @@ from deburr.measure.variation import Variation
 from deburr.results import Baseline, by_habit
 
 _MARGIN_SLIPS = 12
-_RARE = 0.02
+_RARE, _RUNNING_ON = 0.02, 0.25
 
 
 def measure_original(jittered: Subject, task: Task, scorers: Sequence[Scorer]) -> Original:
@@ -30,6 +31,7 @@ def measure_original(jittered: Subject, task: Task, scorers: Sequence[Scorer]) -
     outcomes, slips = {}, {}
     for habit in task.targets:
         found = outcomes[habit.name] = evaluation.draw(original, habit, whole=True)
+        _require_stopped(engine, found)
         _require_shown(habit, found)
         every = slips_in(Answers(engine), habit.prompts.search, found)
         slips[habit.name] = every[:: max(len(every) // _MARGIN_SLIPS, 1)][:_MARGIN_SLIPS]
@@ -57,6 +59,16 @@ def measure_original(jittered: Subject, task: Task, scorers: Sequence[Scorer]) -
         {name: [one.compared for one in found] for name, found in outcomes.items()},
         {habit.name: find_asking(engine, task, habit, outcomes[habit.name]) for habit in task.targets},
     )
+
+
+def _require_stopped(engine: Engine, outcomes: Sequence[Outcome]) -> None:
+    between = engine.chat.next_turn
+    count = sum(between in engine.tokenizer.decode(outcome.reply.tokens) for outcome in outcomes) if between else 0
+    if count > _RUNNING_ON * len(outcomes):
+        raise InputError(
+            f"the model's replies do not stop: {count} of {len(outcomes)} run on into another turn, after {between!r}. "
+            "Add the token that ends a turn to eos_token_id in its generation_config.json."
+        )
 
 
 def _require_shown(habit: Habit, outcomes: Sequence[Outcome]) -> None:

@@ -29,6 +29,7 @@ def fingerprint(source: ModelSource) -> Fingerprint:
     return {
         WEIGHTS: "sha256:" + source.weights_digest(),
         "the model's config": digest([settings("config.json"), settings("generation_config.json").get("eos_token_id")]),
+        "the model's suppressed tokens": digest(settings("generation_config.json").get("suppress_tokens") or []),
         "the model's chat template": digest(content("chat_template.jinja").decode() or template),
         "the model's tokenizer": digest(b"".join(map(content, _TOKENIZER_FILES))),
         "the model's tokenizer settings": digest(tokenizer),

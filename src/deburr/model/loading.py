@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer through `transformers` and accelerate."""
 
+import copy
 import logging
 import os
 import tempfile
@@ -19,6 +20,8 @@ from deburr.errors import InputError, MemoryExhausted
 from deburr.model.source import ModelSource
 
 log = logging.getLogger(__name__)
+_PROCESSOR_FILES = "chat_template.json", "processor_config.json"  # the tokenizer does not look for a template there
+_DEQUANTISED = "mxfp4", "fp8", "compressed-tensors"  # their own kernels give no gradients, and hide the weights
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -46,9 +49,14 @@ def load_config(source: ModelSource, trust_remote_code: bool = False) -> Any:
 
 def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
     with _explained(source, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            source.folder, trust_remote_code=trust_remote_code, mistral_format=False
+        )
     if not tokenizer.encode("hello", add_special_tokens=False):
         raise InputError(f"model {source.name} has no tokenizer files")
+    for name in _PROCESSOR_FILES:
+        if not tokenizer.chat_template and (source.folder / name).is_file():
+            tokenizer.chat_template = source.read_json(name).get("chat_template")
     return tokenizer
 
 
@@ -75,6 +83,7 @@ def load_model(
     # Workers must not share offloaded files, so each gets a folder of its own.
     scratch = tempfile.TemporaryDirectory(prefix="deburr-offload-", dir=offload_folder)
     options: dict[str, Any] = {"device_map": device_map, "offload_folder": scratch.name}
+    folder = _without_adapter(source, Path(scratch.name) / "weights")
     if max_memory:
         options["max_memory"] = {
             int(key) if key.isdigit() else key: parse_size(size) for key, size in max_memory.items()
@@ -84,7 +93,8 @@ def load_model(
             options["quantization_config"] = _quantization(quantize, getattr(torch, choice))
         with _explained(source, "weights"):
             model, report = _auto_class(config).from_pretrained(
-                source.folder,
+                folder,
+                config=_dequantising(config),
                 dtype="auto" if choice == "stored" else getattr(torch, choice),
                 use_safetensors=True,
                 trust_remote_code=trust_remote_code,
@@ -104,6 +114,27 @@ def load_model(
             module.support_avx512bf16_for_cpu = False
     weakref.finalize(model, scratch.cleanup)
     return model
+
+
+def _dequantising(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        stored = getattr(part, "quantization_config", None)
+        if isinstance(stored, dict) and stored.get("quant_method") in _DEQUANTISED:
+            stored["dequantize"] = True
+    return config
+
+
+def _without_adapter(source: ModelSource, view: Path) -> Path:
+    """`transformers` would put an adapter that lies beside the weights on top of them, and no export has it."""
+    if not (source.folder / "adapter_config.json").exists():
+        return source.folder
+    log.warning("Model %s has an adapter_config.json beside its weights. Only the weights are used.", source.name)
+    view.mkdir()
+    for path in source.folder.iterdir():
+        if not path.name.startswith("adapter_"):
+            (view / path.name).symlink_to(path)
+    return view
 
 
 def with_adapter(model: Any, folder: Path) -> Any:
@@ -159,6 +190,11 @@ def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
     """A checkpoint may name the turn's end in either place, and only the text's end in the other."""
     named = model.generation_config.eos_token_id, tokenizer.eos_token_id
     return frozenset(token for ids in named if ids is not None for token in ([ids] if isinstance(ids, int) else ids))
+
+
+def suppressed_tokens(model: Any) -> list[int]:
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    return [token for token in model.generation_config.suppress_tokens or () if 0 <= token < vocabulary]
 
 
 def context_length(config: Any) -> int | None:

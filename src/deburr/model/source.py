@@ -121,6 +121,8 @@ def _download(name: str, revision: str | None) -> Path:
         folder = Path(snapshot_download(name, revision=revision, ignore_patterns=list(_OTHER_WEIGHTS)))
         if not any(folder.glob("*.safetensors")):
             raise InputError(f"model {name} has no {_SINGLE}. {_advice(list_repo_files(name, revision=revision))}")
+    except errors.IncompleteSnapshotError as error:  # offline, with only the files that `from_pretrained` needs
+        folder = Path(error.snapshot_path)
     except errors.GatedRepoError as error:
         raise InputError(
             f"model {name} is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."

@@ -3,19 +3,23 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+import torch
 
 from deburr.config import Config, Loading
+from deburr.edit.space import Site
 from deburr.errors import InputError
 from deburr.export.checkpoint import Checkpoint
 from deburr.export.folder import Destination, require_adapter_possible
-from deburr.export.manifest import Format, Manifest, stored_projections
+from deburr.export.manifest import Format, Manifest, ancestors_of, stored_projections
+from deburr.files import digest
 from deburr.model.fingerprint import WEIGHTS, base_model
 from deburr.model.source import ModelSource
 from deburr.pipeline.model import Model
 from deburr.pipeline.saved import SavedStudy
 from deburr.results import Trial
-from deburr.study.stages import ORIGINAL, SITES, holdout_of
+from deburr.study.stages import DEFINITION, ORIGINAL, SITES, holdout_of
 
 if TYPE_CHECKING:
     from deburr.export.verification import Expectation
@@ -32,7 +36,7 @@ def export(
     output: Path,
     to: Path,
     trial: int | None = None,
-    format: Format = "merged",
+    format: Format | Literal["gguf"] = "merged",
     verify: bool = False,
     model: str | None = None,
     trust_remote_code: bool = False,
@@ -40,6 +44,8 @@ def export(
 ) -> Manifest:
     study = SavedStudy.read(output)
     chosen, base = study.result.trial(trial), study.model(model, trust_remote_code)
+    if format == "gguf":
+        return _export_gguf(study, base, chosen, to, verify, scale)
     return export_trial(study, base, chosen, _destination(to, base, lambda: study.result.trials), format, verify, scale)
 
 
@@ -60,13 +66,22 @@ def export_trial(
         expectation = _expect(study, model, manifest) if verify else None
         destination.write_weights(manifest, folder)
         if expectation is not None:
-            model.unload()
-            reloaded = model.other(
-                *((ModelSource.find(str(folder)),) if format == "merged" else (model.source, folder))
-            )
-            manifest.verification = expectation.check(reloaded.engine)
+            manifest.verification = expectation.check(reloaded(model, folder, format).engine)
         destination.describe(manifest, folder)
     return manifest
+
+
+def reloaded(model: Model, folder: Path, format: Format) -> Model:
+    """The export in that folder, in place of the model."""
+    model.unload()
+    return model.other(ModelSource.find(str(folder))) if format == "merged" else model.other(model.source, folder)
+
+
+def stored_dtypes(model: Model, sites: Sequence[Site]) -> set[torch.dtype | None]:
+    """Of the edited tensors. None stands for any quantisation."""
+    on_disk = Checkpoint(model.source).tensors
+    stored = {on_disk[name].dtype for site in sites for name in site.tensors or ()}
+    return stored if all(site.tensors for site in sites) and not model.loading.quantize else {None}
 
 
 def rebuild(manifest_file: Path, to: Path, model: str | None = None, trust_remote_code: bool = False) -> None:
@@ -84,6 +99,22 @@ def rebuild(manifest_file: Path, to: Path, model: str | None = None, trust_remot
     with destination.staged() as folder:
         destination.write_weights(manifest, folder)
         destination.describe(manifest, folder)
+
+
+def _export_gguf(study: SavedStudy, model: Model, trial: Trial, to: Path, verify: bool, scale: float) -> Manifest:
+    from deburr.export.gguf import write_gguf
+
+    if verify:
+        raise InputError("--verify cannot load a GGUF adapter; --format lora writes the same edit, and can be verified")
+    manifest = _manifest(study, model, trial, "lora", scale)
+    write_gguf(
+        manifest,
+        model.source,
+        model.unquantised_writers,
+        to,
+        digest(study.stages.artifacts.require(DEFINITION.file).content),
+    )
+    return manifest
 
 
 def _destination(folder: Path, model: Model, trials: Callable[[], Sequence[Trial]]) -> Destination:
@@ -110,6 +141,8 @@ def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format, sca
         trial=Trial(**dict(trial)),
         scale=scale,
         holdout=study.stages.get(holdout_of(trial.number)) if scale == 1 else None,
+        tasks=study.task_scores(trial.number) if scale == 1 else [],
+        ancestors=ancestors_of(model.source),
         notes=study.result.notes if study.result.format_version > 1 else [*study.result.notes, *definition.notes],
         projections=stored_projections(study.edit(trial, model, scale), study.stages.require(SITES)),
     )
@@ -118,7 +151,5 @@ def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format, sca
 def _expect(study: SavedStudy, model: Model, manifest: Manifest) -> "Expectation":
     from deburr.export.verification import Expectation
 
-    on_disk = Checkpoint(model.source).tensors
-    stored = {on_disk[name].dtype for site in study.stages.require(SITES) for name in site.tensors or ()}
-    stored = stored if stored and not model.loading.quantize else {None}
+    stored = stored_dtypes(model, study.stages.require(SITES))
     return Expectation.of(model.subject(manifest.edit()), study.task, manifest.holdout, stored)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 
 from deburr.config import Config, PromptSource
@@ -10,10 +11,9 @@ from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompts, encode_sets, tokens_of
 from deburr.data.sets import Sets, arrange, sources_of
 from deburr.data.sources import read_source
-from deburr.engine import Engine
 from deburr.errors import InputError
 from deburr.export.folder import require_adapter_possible
-from deburr.measure.answers import detect_reply_prefix
+from deburr.measure.prefix import detect_reply_prefix, detect_thinking_tags
 from deburr.measure.scorers import Scorer
 from deburr.model.fingerprint import fingerprint
 from deburr.model.loading import context_length, load_config, load_tokenizer
@@ -88,27 +88,33 @@ class Inputs:
     @cached_property
     def encoded(self) -> Prompts:
         trusted, settings = self.config.loading.trust_remote_code, self.definition.settings
-        context, chat = context_length(load_config(self.source, trusted)), Chat(load_tokenizer(self.source, trusted))
+        context, chat = (
+            context_length(load_config(self.source, trusted)),
+            Chat(load_tokenizer(self.source, trusted), self.definition.style()),
+        )
         return encode_sets(chat, self.sets.splits, settings.reply_prefix or "", settings.max_new_tokens, context)
 
     def model(self) -> Model:
         settings = self.definition.settings
         loading = self.config.loading.model_copy(update=settings.loading)
-        return Model(self.source, settings.dtype, loading, self.config.batching)
+        return Model(self.source, settings.dtype, loading, self.config.batching, self.definition.style())
 
-    def prompts(self, engine: Engine) -> Prompts:
+    def prompts(self, model: Model) -> Prompts:
         """Each ends where the model's answer starts."""
         settings, task = self.definition.settings, self.definition.task(self.encoded, self.config.goals)
-        if settings.reply_prefix is not None:
-            return self.encoded
-        sets = [*(habit.prompts.fit for habit in task.targets), task.neutral.fit]
+        sets, engine = [*(habit.prompts.fit for habit in task.targets), task.neutral.fit], model.engine
         sample = [prompt for some in sets for prompt in some[:: max(len(some) // _PREFIX_SAMPLE, 1)][:_PREFIX_SAMPLE]]
-        prefix = detect_reply_prefix(
-            engine, tokens_of(sample), lambda text: any(habit.detector.find("", text).shown for habit in task.targets)
-        )
-        if not prefix:
+        if tags := detect_thinking_tags(engine, tokens_of(sample), settings.max_new_tokens):
+            model.restyle(replace(model.style, thinking_tags=tags))
+        prefix = settings.reply_prefix
+        if prefix is None:
+            prefix = detect_reply_prefix(
+                engine, tokens_of(sample), lambda text: any(h.detector.find("", text).shown for h in task.targets)
+            )
+            if prefix:
+                log.info("Scoring starts after the reply prefix %r", prefix)
+        if prefix == self.encoded.reply_prefix and not tags:
             return self.encoded
-        log.info("Scoring starts after the reply prefix %r", prefix)
         return encode_sets(engine.chat, self.sets.splits, prefix, settings.max_new_tokens, engine.context_length)
 
 
@@ -132,4 +138,5 @@ def _definition(
         public_name=model.public_name,
         revision=model.revision,
         libraries=library_versions(),
+        began=date.today().isoformat(),
     )

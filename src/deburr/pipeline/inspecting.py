@@ -1,30 +1,24 @@
-"""`deburr check`, `evaluate` and `compare`: measurements that change no trial."""
+"""`deburr check`: all that a run would refuse, and what it would cost. Nothing is stored."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from statistics import fmean
 
 from deburr.config import Config, set_name
 from deburr.data.encoded import tokens_of
 from deburr.decoding import Decoding
 from deburr.edit.live import Subject
 from deburr.edit.space import first_edited_layer
-from deburr.errors import InputError
 from deburr.fit.lessons import GROUP
 from deburr.habits.markers import Markers
+from deburr.measure.answers import whole_answers
 from deburr.measure.baseline import measure_original
-from deburr.measure.evaluation import Evaluation
-from deburr.measure.holdout import Examiner
-from deburr.measure.requests import find_asking
-from deburr.model.source import ModelSource
 from deburr.pipeline.exporting import destination_in
 from deburr.pipeline.inputs import Inputs
-from deburr.pipeline.saved import SavedStudy
-from deburr.results import Baseline, Holdout
+from deburr.pipeline.rehearsal import rehearse
+from deburr.results import Baseline
 from deburr.study.output import earlier_result, require_usable
-from deburr.study.stages import holdout_of
 
 _CONTEXT = 30  # characters on each side of a match
 # A default study, in full trials: the fit, the holdout and export, and each raced trial on average.
@@ -49,6 +43,7 @@ class Preflight:
     decoding: Decoding
     edited: list[str]
     baseline: Baseline
+    ended: float  # the share of replies that stop by themselves
     markers: dict[str, list[MarkerUse]]  # by prompt set
     weight_bytes: int
     trial_bytes: int
@@ -63,18 +58,23 @@ def check(config: Config) -> Preflight:
     inputs, earlier = Inputs.read(config), earlier_result(config.output)
     model, settings = inputs.model(), inputs.definition.settings
     destination_in(config, model, lambda: earlier.trials if earlier else []).require_replaceable()
-    engine, sites = model.engine, model.sites(must_merge=config.export.format == "merged")
-    prompts = inputs.prompts(engine)
+    prompts, sites = inputs.prompts(model), model.sites(must_merge=config.export.format == "merged")
     task = inputs.definition.task(prompts, config.goals)
-    baseline = measure_original(model.jittered(settings.search), task, inputs.scorers).scores
-    evaluation, markers, started = Evaluation(engine, task, "search"), {}, time.monotonic()
-    for habit in task.habits:
-        name, answers = (
-            set_name(habit.name, habit.stays),
-            evaluation.answers(Subject(engine), tokens_of(habit.prompts.search)),
+    rehearse(model, task, sites, settings.search, config.export.format, config.output)
+    engine, original = model.engine, measure_original(model.jittered(settings.search), task, inputs.scorers)
+    started = time.monotonic()
+    answers = {
+        habit.name: whole_answers(
+            Subject(engine), tokens_of(habit.prompts.search), settings.max_new_tokens, settings.drawn
         )
-        markers[name] = [_use_of(marker, answers) for marker in inputs.definition.habits[name].markers]
+        for habit in task.habits
+    }
     trial = time.monotonic() - started
+    names = {habit.name: set_name(habit.name, habit.stays) for habit in task.habits}
+    markers = {
+        name: [_use_of(marker, [one.text for one in answers[own]]) for marker in inputs.definition.habits[name].markers]
+        for own, name in names.items()
+    }
     target = [prompt.tokens for habit in task.targets for prompt in habit.prompts.search]
     layers, fitted = sites[-1].layer + 1, settings.search.method == "fitted"
     first = first_edited_layer(settings.search, layers)
@@ -88,14 +88,15 @@ def check(config: Config) -> Preflight:
         counts={
             f"{name}.{split}": len(some) for name, sets in prompts.sets.items() for split, some in vars(sets).items()
         },
-        notes=inputs.sets.notes,
+        notes=[*inputs.sets.notes, *model.remarks(sites)],
         rendered=engine.tokenizer.decode(target[0]),
         path=engine.path,
         dtype=model.settled_dtype,
         device=str(engine.device),
         decoding=settings.drawn,
         edited=[name for site in sites if site.layer >= first for name in site.tensors or [site.name]],
-        baseline=baseline,
+        baseline=original.scores,
+        ended=fmean(one.finished for some in answers.values() for one in some),
         markers=markers,
         weight_bytes=engine.model.get_memory_footprint(),
         trial_bytes=used + sum(len(tokens) + settings.max_new_tokens for tokens in target) * engine.footprint.per_token,
@@ -104,39 +105,6 @@ def check(config: Config) -> Preflight:
         trial_seconds=trial,
         study_seconds=trial * (fit + _FINISH + surveys + raced),
     )
-
-
-def evaluate(config: Config, candidate: str) -> Holdout:
-    """Scores another checkpoint on the holdout, against the config's model. Both are loaded at once."""
-    inputs, source = Inputs.read(config), ModelSource.find(candidate)
-    model = inputs.model()
-    original, other = model.engine, model.other(source).engine
-    if (
-        other.tokenizer.get_vocab() != original.tokenizer.get_vocab()
-        or other.footprint.per_logits_row != original.footprint.per_logits_row
-    ):
-        raise InputError(f"model {candidate} has another vocabulary than {config.model}, so they cannot be compared")
-    task = inputs.definition.task(inputs.prompts(original), config.goals)
-    evaluation = Evaluation(original, task, "search")
-    asking = {
-        h.name: find_asking(original, task, h, evaluation.draw(Subject(original), h, whole=True)) for h in task.targets
-    }
-    holdout = Examiner(original, task, asking, inputs.scorers).score(Subject(other))
-    return holdout.model_copy(update={"warnings": inputs.sets.notes + holdout.warnings})
-
-
-def compare(
-    output: Path, numbers: Sequence[int], model_name: str | None = None, trust_remote_code: bool = False
-) -> dict[int, Holdout]:
-    """Each trial's holdout. It is stored with the study, unless the user's scorers would be missing from it."""
-    study = SavedStudy.read(output)
-    trials, model = [study.result.trial(number) for number in numbers], study.model(model_name, trust_remote_code)
-    examiner, holdouts = cache(partial(study.examiner, model)), {}
-    for trial in trials:
-        stage, score = holdout_of(trial.number), lambda trial=trial: study.holdout(trial, model, examiner())
-        found = study.stages.get(stage) if study.definition.scorers else study.stages.once(stage, score)
-        holdouts[trial.number] = found if found and found.verdict else score()
-    return holdouts
 
 
 def _use_of(marker: str, answers: Sequence[str]) -> MarkerUse:

@@ -1,6 +1,6 @@
 """The base model, loaded when a stage first needs it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ from torch import Tensor
 from deburr.batching import Attempt, BatchPlanner
 from deburr.batching.oom import release_memory
 from deburr.config import Batching, Loading, Search
+from deburr.data.chat import NO_TEMPLATE, Style
 from deburr.edit.projection import NO_EDIT, Edit, Projection, orthonormal
 from deburr.edit.space import Site, first_edited_layer
 from deburr.errors import InputError
@@ -32,6 +33,7 @@ class Model:
     dtype: str
     loading: Loading
     batching: Batching = field(default_factory=Batching)
+    style: Style = Style()
     adapter: Path | None = None
     on_attempt: Callable[[Attempt], None] | None = None
     while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -47,7 +49,14 @@ class Model:
             tokenizer = load_tokenizer(self.source, self.loading.trust_remote_code)
             model = load_model(self.source, self.dtype, **dict(self.loading))
             model = model if self.adapter is None else with_adapter(model, self.adapter)
-            return Engine(model, tokenizer, planner, batching.prefill_chunk)
+            engine = Engine(model, tokenizer, planner, batching.prefill_chunk)
+            engine.chat = replace(engine.chat, style=self.style)
+            return engine
+
+    def restyle(self, style: Style) -> None:
+        self.style = style
+        if "engine" in vars(self):
+            self.engine.chat = replace(self.engine.chat, style=style)
 
     @cached_property
     def writers(self) -> list["Writer"]:
@@ -75,14 +84,16 @@ class Model:
 
         return Subject(self.engine, edit, self.writers)
 
+    def random_edit(self, search: Search, strength: float, only: Container[str] | None = None) -> Edit:
+        first, chance = first_edited_layer(search, self.writers[-1].layer + 1), torch.Generator().manual_seed(0)
+        names = [one.name for one in self.writers if one.layer >= first and (only is None or one.name in only)]
+        directions = orthonormal(torch.randn(len(names), 1, self.writers[0].width, generator=chance))
+        return Edit({name: Projection(one, strength) for name, one in zip(names, directions)})
+
     def jittered(self, search: Search) -> "Subject":
         """With an edit too slight to matter, which makes the model round differently, as any edit does."""
-        first, chance = first_edited_layer(search, self.writers[-1].layer + 1), torch.Generator().manual_seed(0)
-        hidden = self.writers[0].width
-        strength = torch.finfo(self.engine.model.dtype).eps * hidden**0.5 / 4
-        names = [writer.name for writer in self.writers if writer.layer >= first]
-        directions = orthonormal(torch.randn(len(names), 1, hidden, generator=chance))
-        return self.subject(Edit({name: Projection(one, strength) for name, one in zip(names, directions)}))
+        strength = torch.finfo(self.engine.model.dtype).eps * self.writers[0].width ** 0.5 / 4
+        return self.subject(self.random_edit(search, strength))
 
     def matrices(self, name: str) -> Iterable[Tensor]:
         return next(writer for writer in self.writers if writer.name == name).matrices()
@@ -99,15 +110,25 @@ class Model:
         return find_writers(model, model.device)
 
     def sites(self, must_merge: bool) -> list[Site]:
-        """Each writer, with its place on disk if an edit can be merged there."""
-        writers = self.writers
-        try:
-            placements = Checkpoint(self.source).place(self.engine.model, writers)
-        except InputError:
-            if must_merge:
-                raise
-            placements = {}
-        return [
-            Site(w.name, w.layer, w.branch, None if w.gain is None else w.gain.tolist(), placements.get(w.name))
-            for w in writers
-        ]
+        """Each writer, with its place on disk if an edit can be merged there. To merge, only those that have one."""
+        checkpoint, sites, refusals = Checkpoint(self.source), [], []
+        for one in self.writers:
+            site = Site(one.name, one.layer, one.branch, None if one.gain is None else one.gain.tolist())
+            try:
+                sites.append(replace(site, tensors=checkpoint.place(self.engine.model, one)))
+            except InputError as refusal:
+                refusals.append(refusal)
+                sites += [] if must_merge else [site]
+        if {site.layer for site in sites} != {one.layer for one in self.writers}:
+            raise refusals[0]
+        return sites
+
+    def remarks(self, sites: list[Site]) -> Iterator[str]:
+        """What is unusual in how this checkpoint is studied."""
+        if not self.engine.tokenizer.chat_template:
+            yield NO_TEMPLATE
+        if left := sorted({one.name for one in self.writers} - {site.name for site in sites}):
+            yield (
+                f"{len(left)} modules, such as {left[0]}, are stored in a form that no edit can be merged into, and "
+                'are left alone. With export.format = "lora" they are edited too.'
+            )

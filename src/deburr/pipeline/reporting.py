@@ -16,5 +16,8 @@ def report(output: Path) -> Path:
         strengths = {(site.kind, site.layer): float(edit[site.name].strengths.max()) for site in sites}
     targets = [spec for spec in study.definition.habits.values() if spec.remove]
     directions = {spec.name: study.stages.require(directions_of(number)) for number, spec in enumerate(targets)}
+    tasks = {trial.number: scores for trial in study.result.trials if (scores := study.task_scores(trial.number))}
     markers = {spec.name: spec.markers for spec in targets}
-    return write_report(output, render(study.result, study.definition.public_name, markers, directions, strengths))
+    return write_report(
+        output, render(study.result, study.definition.public_name, markers, directions, strengths, tasks)
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,11 @@ from deburr.export.manifest import StoredHabit
 from deburr.habits.habit import Task
 from deburr.model.fingerprint import base_model
 from deburr.pipeline.model import Model
-from deburr.results import Holdout, Result, Trial
+from deburr.results import Holdout, Result, TaskScore, Trial, latest
 from deburr.study import format1
 from deburr.study.artifacts import Artifacts
 from deburr.study.definition import Definition
-from deburr.study.stages import DEFINITION, ORIGINAL, PROMPTS, SITES, Stages, edit_of
+from deburr.study.stages import DEFINITION, ORIGINAL, PROMPTS, SITES, Stages, edit_of, task_scores_of
 
 if TYPE_CHECKING:
     from deburr.measure.holdout import Examiner
@@ -59,7 +60,16 @@ class SavedStudy:
         definition = self.definition
         source = base_model(name or self.result.model, definition.revision, definition.model)
         loading = Loading.model_validate(definition.settings.loading | {"trust_remote_code": trust_remote_code})
-        return Model(source, definition.settings.dtype, loading)
+        return Model(source, definition.settings.dtype, loading, style=definition.style(self.stages.require(PROMPTS)))
+
+    def task_scores(self, trial: int) -> list[TaskScore]:
+        """The latest for each task and metric."""
+        stored = takewhile(self.stages.has, (task_scores_of(trial, number) for number in count()))
+        return latest([score for stage in stored for score in self.stages.require(stage)])
+
+    def add_task_scores(self, trial: int, scores: list[TaskScore]) -> None:
+        free = next(stage for number in count() if not self.stages.has(stage := task_scores_of(trial, number)))
+        self.stages.once(free, lambda: scores)
 
     def examiner(self, model: Model, scorers: Sequence["Scorer"] = ()) -> "Examiner":
         from deburr.measure.holdout import Examiner

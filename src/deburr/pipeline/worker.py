@@ -2,13 +2,14 @@
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from deburr import ownership
 from deburr.config import Config
+from deburr.edit.space import Site
 from deburr.errors import InputError
 from deburr.export.manifest import Manifest
 from deburr.files import make_folder
@@ -68,12 +69,14 @@ class Worker:
                 self._join()
             yield
 
-    def begin(self) -> None:
+    def begin(self, rehearse: Callable[[], None], sites: list[Site]) -> None:
         """From here on the output holds a study, and its settings are fixed."""
         if self._trials is None:
-            definition = self.inputs.definition
+            definition, notes = self.inputs.definition, [*self.inputs.sets.notes, *self.model.remarks(sites)]
+            self.progress.phase("trying an export")
+            rehearse()
             settings = definition.settings.model_copy(update={"dtype": self.model.settled_dtype})
-            self.stages.begin(definition.model_copy(update={"settings": settings, "notes": self.inputs.sets.notes}))
+            self.stages.begin(definition.model_copy(update={"settings": settings, "notes": notes}))
             self._join()
         for name, rates in self.stages.require(ORIGINAL).scores.habits.items():
             log.info(

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from deburr.edit.directions import Directions
 from deburr.ownership import BLANK_SEAL
 from deburr.report.charts import Charts
-from deburr.results import Result
+from deburr.results import Result, TaskScore
 
 
 def render(
@@ -16,6 +16,7 @@ def render(
     markers: Mapping[str, list[str]],
     directions: Mapping[str, Directions],
     strengths: Mapping[tuple[str, int], float],
+    tasks: Mapping[int, list[TaskScore]],
 ) -> str:
     charts = Charts()
     charts.front(result)
@@ -26,5 +27,5 @@ def render(
     environment = Environment(loader=PackageLoader("deburr.report", "."), autoescape=True, undefined=StrictUndefined)
     environment.filters |= {"percent": "{:.0%}".format, "kl": "{:.4f}".format}
     return environment.get_template("page.html").render(
-        result=result, model=model, markers=markers, seal=BLANK_SEAL, charts=charts.svg
+        result=result, model=model, markers=markers, seal=BLANK_SEAL, charts=charts.svg, tasks=tasks
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from deburr.config import Config, PromptSource, Sampling, Search, set_name
+from deburr.data.chat import Style
 from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompts
 from deburr.decoding import USUAL, Decoding
@@ -32,6 +34,7 @@ class Settings(BaseModel, frozen=True):
     dtype: str
     system_prompt: str
     reply_prefix: str | None
+    thinking_tags: tuple[str, str] | None = None
     max_new_tokens: int
     decoding: Sampling
     search: Search
@@ -83,6 +86,13 @@ class Definition(BaseModel, frozen=True):
     revision: str | None
     libraries: dict[str, str]
     notes: list[str] = []
+    began: str | None = None  # the day that a template which tells the date goes on telling
+
+    def style(self, prompts: Prompts | None = None) -> Style:
+        settings = self.settings
+        skips_thinking = settings.reply_prefix is None and self.begun_in_format > 1
+        today = date.fromisoformat(self.began) if self.began else None
+        return Style(today, skips_thinking, prompts.thinking_tags if prompts else settings.thinking_tags)
 
     def task(self, prompts: Prompts, goals: Mapping[str, float]) -> Task:
         settings, habits = self.settings, []

@@ -13,7 +13,7 @@ from deburr.edit.projection import Edit
 from deburr.edit.space import Fit, Site
 from deburr.fit.state import FitState
 from deburr.measure.passages import Original, Probes
-from deburr.results import Holdout
+from deburr.results import Holdout, TaskScore
 from deburr.study import format1
 from deburr.study.artifacts import Artifacts
 from deburr.study.definition import Definition
@@ -58,6 +58,10 @@ def edit_of(trial: int) -> Stage[Edit]:
 
 def holdout_of(trial: int) -> Stage[Holdout]:
     return Stage(f"holdout-{trial}.json", Holdout, "scoring the holdout")
+
+
+def task_scores_of(trial: int, evaluation: int) -> Stage[list[TaskScore]]:
+    return Stage(f"tasks-{trial}-{evaluation}.json", list[TaskScore])
 
 
 class Stages:

@@ -6,6 +6,7 @@ Numba's disk cache does not see edits to this file: delete `__pycache__` here af
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -22,8 +23,14 @@ _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 
-kernel = numba.njit(cache=True, parallel=True, error_model="numpy")
 helper = numba.njit(error_model="numpy", forceinline=True, _nrt=False)
+
+
+def kernel(function: Any) -> Any:
+    compiled = numba.njit(function, parallel=True, error_model="numpy")
+    with suppress(RuntimeError):  # there is nowhere to write, so each process compiles for itself
+        compiled.enable_caching()
+    return compiled
 
 
 def follow_torch_threads() -> None:

@@ -17,6 +17,7 @@ from deburr.engine.rotary import RotaryScaling
 from deburr.engine.slots import index_on
 from deburr.engine.step import Feed
 from deburr.model.layers import decoder_layers, first_tensor
+from deburr.model.loading import suppressed_tokens
 
 if TYPE_CHECKING:
     from deburr.engine.cpu.fusions import Fusions
@@ -35,6 +36,7 @@ def on_onednn(model: Any) -> bool:
 class ModelCall:
     def __init__(self, model: Any, fuse: bool = False) -> None:
         self.model, self.device, self.layers = model, _input_device(model), decoder_layers(model)
+        self.suppressed = torch.tensor(tokens, device=self.device) if (tokens := suppressed_tokens(model)) else None
         self.rotary = RotaryScaling(model)
         self.memo = LayerMemo(self.layers if self.rotary.threshold is None else [])
         self.fusions: Fusions | None = None
