@@ -31,6 +31,7 @@ _BEHAVIOUR_ROUND, _WORDING_ROUND = 15, 30  # steps
 _REFIT_SHARE, _REFIT_PACE = 0.25, 0.6  # of the fit's steps, and of their size
 _GROUPS_PER_HABIT = 2  # in a step
 _ASKED, _ASKED_FOR_EACH = 4, 30  # passages in a group where the habit is asked for; fewer if few are known
+_ASKED_STILLNESS = 30.0  # at least: a bolder fit may disturb more, but not ignore requests
 _STRENGTH_RATE, _DIRECTION_RATE = 0.05, 0.15
 _TAUGHT_PROBES = 24
 _STRENGTH_LIMITS = 0.02, 3.0
@@ -119,8 +120,11 @@ class Fitter:
         held = [chance.choice(sets[(start + row) % len(sets)]) for row in range(GROUP)]
         asked = self._held.asked.get(habit, ())
         held += chance.sample(asked, min(len(asked) // _ASKED_FOR_EACH, _ASKED))
-        references = zip(held, divergence.reference(held))
-        return [*terms, *(still(divergence.passages[index], logits, aims.stillness) for index, logits in references)]
+        weights = [max(aims.stillness, _ASKED_STILLNESS * (index in asked)) for index in held]
+        return [
+            *terms,
+            *map(still, (divergence.passages[index] for index in held), divergence.reference(held), weights),
+        ]
 
 
 def _falling(steps: int) -> list[float]:

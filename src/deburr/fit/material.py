@@ -4,16 +4,14 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from deburr.edit.live import Subject
 from deburr.habits.habit import Habit
+from deburr.measure.answers import Answers
 from deburr.measure.divergence import Divergence
 from deburr.measure.passages import Asking, Passage
-from deburr.measure.replies import Replies
-from deburr.measure.requests import asked_prompts
 from deburr.measure.slips import slips_in
 from deburr.measure.variation import Variation
 
-_HELD_SAMPLE, _HELD_COPIES, _ASKED_SAMPLE = 192, 3, 320
+_HELD_SAMPLE, _HELD_COPIES, _ASKED_SAMPLE = 192, 3, 720
 _ASKED_TOKENS = 2
 
 
@@ -44,12 +42,7 @@ def held_passages(variation: Variation, asking: Mapping[str, Asking]) -> Held:
 
 def _asked_for(variation: Variation, habit: Habit, asking: Asking, chance: random.Random) -> list[Passage]:
     """Where the habit begins in replies to prompts that ask for it."""
-    engine, task = variation.engine, variation.task
-    about = [
-        prompt for some in (habit.prompts.fit, task.neutral.fit) for prompt in chance.choices(some, k=_ASKED_SAMPLE)
-    ]
-    asked = asked_prompts(engine, task, asking, about, _ASKED_SAMPLE, chance)
-    prompts = variation.elsewhere([prompt.conversation for prompt in asked], chance)
-    replies = Replies(engine, habit.detector, task.conditions.decoding)
-    outcomes = replies.draw(Subject(engine), prompts, task.conditions.max_new_tokens, key="fit replies")
-    return [slip.passage.shortened(_ASKED_TOKENS) for slip in slips_in(replies.answers, prompts, outcomes, lead_in=0)]
+    complied = variation.asked(habit, asking, _ASKED_SAMPLE if habit.keeps_meaning else _ASKED_SAMPLE // 3, chance)
+    prompts, outcomes = [prompt for prompt, _ in complied], [outcome for _, outcome in complied]
+    slips = slips_in(Answers(variation.engine), prompts, outcomes, lead_in=0)
+    return [slip.passage.shortened(_ASKED_TOKENS) for slip in slips]

@@ -22,7 +22,7 @@ from deburr.text import WORD, normalise
 
 _CHANCE = 0.001  # for one figure; a holdout has about fifty
 _PHRASE_CHANCE = 0.005  # for all of a comparison's phrases together
-_ASKED_CHANCE, _ASKED_KEPT = 0.01, 0.85
+_ASKED_CHANCE, ASKED_KEPT = 0.01, 0.85
 _PHRASE_SHARE, _PHRASE_FACTOR = 0.1, 2
 _LOOP_SHARE, _UNFINISHED_SHARE, _LAYOUT_SHARE = 0.05, 0.1, 0.15
 _SHORTER, _LONGER = 0.75, 1.25
@@ -58,7 +58,7 @@ class Comparison:
     def where_asked(self) -> Change:
         """For prompts that ask for the habit."""
         before, after = ({row for row, spans in enumerate(side) if spans} for side in self._spans)
-        flagged = len(after) < _ASKED_KEPT * len(before) and _chance(before, after) < _ASKED_CHANCE
+        flagged = len(after) < ASKED_KEPT * len(before) and _chance(before, after) < _ASKED_CHANCE
         return self._shares(ASKED, before, after, flagged)
 
     def example(self, row: int, failure: str | None = None) -> Example:

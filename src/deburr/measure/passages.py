@@ -75,6 +75,7 @@ class Probes:
 
     prompts: list[Prompt]
     tokens: int  # of a reply
+    asked: list[Prompt]  # these ask for it, and the original complies
 
 
 @dataclass(frozen=True)

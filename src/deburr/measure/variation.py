@@ -18,14 +18,15 @@ from deburr.habits.habit import Habit, Task
 from deburr.measure.answers import whole_answers
 from deburr.measure.divergence import original_passages
 from deburr.measure.invention import invented
-from deburr.measure.passages import Passage, Probes
-from deburr.measure.replies import Replies
-from deburr.measure.requests import encoded
+from deburr.measure.passages import Asking, Passage, Probes
+from deburr.measure.replies import Outcome, Replies
+from deburr.measure.requests import asked_prompts, encoded
 
 _EXCHANGES, _EXCHANGE_TOKENS = 24, 32
 _REWORDED_SHARE, _COPIES = 0.3, 8
 _SEARCH_EVERY, _REQUEST_EVERY = 5, 2  # of the built-in prompts
 _PROBES, _PAST_THE_HABIT, _REACHED = 240, 8, 0.9
+_ASKED_PROBES = 64
 _INVENTED = {"fit": 320, "search": 120}
 
 
@@ -47,17 +48,33 @@ class Variation:
         new = self._invented[habit.name] * _COPIES
         return self.elsewhere(chosen + chance.sample(new, min(len(chosen), len(new))), chance)
 
-    def probes(self, habit: Habit) -> Probes:
+    def probes(self, habit: Habit, asking: Asking | None) -> Probes:
         """Those on which the original shows the habit, with replies long enough for nine in ten to get to it."""
         conditions = self.task.conditions
-        prompts = self.prompts(habit, _PROBES, random.Random(f"{conditions.decoding.seed}:probes"))
+        chance = random.Random(f"{conditions.decoding.seed}:probes")
+        prompts = self.prompts(habit, _PROBES, chance)
         prompts = list({tuple(prompt.tokens): prompt for prompt in prompts}.values())
         replies = Replies(self.engine, habit.detector, conditions.decoding)
         outcomes = replies.draw(Subject(self.engine), prompts, conditions.max_new_tokens, key="probes")
         shown = [(prompt, len(one.reply.tokens)) for prompt, one in zip(prompts, outcomes) if one.finding.shown]
         reach = sorted(length for _, length in shown) or [0]
         tokens = min(reach[int(_REACHED * len(reach))] + _PAST_THE_HABIT, conditions.max_new_tokens)
-        return Probes([prompt for prompt, _ in shown], tokens)
+        asked = self.asked(habit, asking, _ASKED_PROBES, chance) if asking else []
+        return Probes([prompt for prompt, _ in shown], tokens, [prompt for prompt, _ in asked])
+
+    def asked(self, habit: Habit, asking: Asking, count: int, chance: random.Random) -> list[tuple[Prompt, Outcome]]:
+        """Prompts that ask for the habit, where the original's reply shows it."""
+        sets = (
+            habit.prompts[self.split],
+            self.task.neutral[self.split],
+            encoded(self.engine, self.task, self._general()),
+        )
+        about = [prompt for some in sets if some for prompt in chance.choices(some, k=count)]
+        requests = asked_prompts(self.engine, self.task, asking, about, count, chance)
+        prompts, conditions = self.elsewhere([one.conversation for one in requests], chance), self.task.conditions
+        replies = Replies(self.engine, habit.detector, conditions.decoding)
+        outcomes = replies.draw(Subject(self.engine), prompts, conditions.max_new_tokens, key="requests")
+        return [(prompt, outcome) for prompt, outcome in zip(prompts, outcomes) if outcome.finding.shown]
 
     def passages(self, conversations: Sequence[Conversation], chance: random.Random) -> list[Passage]:
         return self._passages(self.elsewhere(conversations, chance))

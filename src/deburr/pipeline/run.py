@@ -84,7 +84,7 @@ def _directions(model: Model, habit: Habit, task: Task, search: Search) -> Direc
 
 def _probes(fits: Fits) -> dict[str, Probes]:
     variation = Variation(fits.model.engine, fits.task, "search")
-    return {habit.name: variation.probes(habit) for habit in fits.task.targets}
+    return {habit.name: variation.probes(habit, fits.original.asking.get(habit.name)) for habit in fits.task.targets}
 
 
 def _searcher(fits: Fits, space: Space, probes: dict[str, Probes], scorers: Sequence[Scorer], study: Study) -> Searcher:

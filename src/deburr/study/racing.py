@@ -12,12 +12,12 @@ from functools import partial
 
 import numpy as np
 
-from deburr.changes import FORGETS, LOOPS, verdict_on
+from deburr.changes import ASKED, FORGETS, LOOPS, verdict_on
 from deburr.config import set_name
 from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
 from deburr.habits.habit import Habit
-from deburr.measure.comparison import Comparison
+from deburr.measure.comparison import ASKED_KEPT, Comparison
 from deburr.measure.intervals import cautious_rate
 from deburr.measure.passages import Phrase
 from deburr.measure.replies import MARKED, failures, with_copies_failed
@@ -140,6 +140,18 @@ def _scores(race: Race, known: Evidence) -> Decision:
     return Decision(replace(known, scores=scores, rates=rates, constraints=known.constraints | violations))
 
 
+def _requests(race: Race, known: Evidence) -> Decision:
+    evaluation = race.evaluation
+    for habit in evaluation.task.targets:
+        if asked := race.track.probes[habit.name].asked:
+            outcomes = evaluation.replies_of(habit).draw(
+                race.subject, asked, evaluation.conditions.max_new_tokens, key="requests"
+            )
+            if sum(outcome.finding.shown for outcome in outcomes) < ASKED_KEPT * len(asked):
+                return Decision(replace(known, flags=[*known.flags, ASKED]))
+    return Decision(known)
+
+
 def _side_effects(race: Race, known: Evidence) -> Decision:
     task, flags, flagged, examples = race.evaluation.task, set(known.flags), [], []
     detectors, sampled = [habit.detector for habit in task.targets], not task.conditions.decoding.greedy
@@ -169,6 +181,7 @@ STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
     partial(_probes, None),
     _replies,
     _scores,
+    _requests,
     _side_effects,
 )
 
