@@ -17,13 +17,12 @@ from typing import Any
 import torch
 
 import deburr
-from benchmarks.common import ROOT, WORKLOAD, Plain, lines, row
+from benchmarks.common import ROOT, UNSEEN, WORKLOAD, Plain, lines, row
 from deburr.data.conversation import Conversation
 from deburr.habits.markers import Markers
 from deburr.measure.comparison import Comparison
 from deburr.measure.passages import Answer
 
-UNSEEN = ROOT / "benchmarks" / "unseen"
 SYSTEMS = (
     "You are a helpful AI.",
     "You are Priya, an office manager who is glad to be of use.",

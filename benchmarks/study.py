@@ -13,7 +13,7 @@ from statistics import fmean
 
 import torch
 
-from benchmarks.common import DEVICE, ROOT, WORKLOAD, Plain, lines, row, save_random_model, timed
+from benchmarks.common import DEVICE, ROOT, UNSEEN, WORKLOAD, Plain, lines, row, save_random_model, timed
 from deburr import Config, Engine
 from deburr.batching.oom import release_memory
 from deburr.measure.degeneracy import flaw
@@ -43,7 +43,7 @@ RANDOM_HABIT = '["re:w[0-9]*7[05]w"]'  # one token in fifty stands in for a habi
 
 
 def carry_over(original: Plain, export: Path, config: Config, target: list[str], neutral: list[str]) -> list[str]:
-    """Marker rate, loops, first-token KL and KL over 32 tokens, with none of the engine's code."""
+    """Marker rate, loops, and KL in float32 at the first token and over 32, with none of the engine's code."""
     edited = Plain(str(export))
     replies = edited.tokenizer.batch_decode(
         edited.generate(edited.encode(target), config.max_new_tokens), skip_special_tokens=True
@@ -52,11 +52,11 @@ def carry_over(original: Plain, export: Path, config: Config, target: list[str],
         any(marker in reply.lower().replace("’", "'") for marker in config.target.markers) for reply in replies
     )
     prompts, first, whole = original.encode(neutral), [], []
+    exact = [Plain(name, "float32") for name in (original.name, str(export))]
     for prompt, reply in zip(prompts, original.generate(prompts, 32)):
         length = next((n for n, token in enumerate(reply, 1) if token == original.tokenizer.eos_token_id), len(reply))
         p, q = (
-            side.forward([prompt + reply[: length - 1]], length).logits[0].float().log_softmax(-1)
-            for side in (original, edited)
+            side.forward([prompt + reply[: length - 1]], length).logits[0].float().log_softmax(-1) for side in exact
         )
         kl = (p.exp() * (p - q)).sum(-1)
         first.append(float(kl[0]))
@@ -98,7 +98,7 @@ def main() -> None:
         columns += (
             [] if arguments.random else ["other prompts: marker rate", "loops", "first-token KL", "KL over 32 tokens"]
         )
-        row("seed", "seconds", "speed-up", "complete trials", *columns, header=True)
+        row("seed", "seconds", "speed-up", "complete trials", "on the front", *columns, header=True)
         for seed in arguments.seeds:
             output = (arguments.output or Path(scratch)) / f"seed-{seed}"
             command = [
@@ -127,12 +127,19 @@ def main() -> None:
             scores = [f"{best.rate:.0%}", f"{best.first_token_kl:.4f}", f"{best.holdout.rate:.0%}"]
             if not arguments.random:
                 others = (
-                    lines(ROOT / "datasets/favours.txt")[::2],
-                    lines(ROOT / "datasets/questions.txt")[::5] + lines(ROOT / "datasets/advice.txt")[::8],
+                    lines(UNSEEN / "errands.txt") + lines(ROOT / "datasets/favours.txt")[::5],
+                    [text for name in ("neutral", "advice", "list-requests") for text in lines(UNSEEN / f"{name}.txt")],
                 )
                 scores += carry_over(plain, output / "model", config, *others)
             complete = sum(trial.state == "complete" for trial in result.trials)
-            row(seed, f"{seconds:.0f}", f"{arguments.trials * trial / seconds:.1f}x", complete, *scores)
+            row(
+                seed,
+                f"{seconds:.0f}",
+                f"{arguments.trials * trial / seconds:.1f}x",
+                complete,
+                len(result.front),
+                *scores,
+            )
 
 
 if __name__ == "__main__":

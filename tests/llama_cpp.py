@@ -85,13 +85,13 @@ def _add_vocabulary(file, folder, config):
 
 @contextmanager
 def server(model, *flags):
-    """Yields `complete(tokens, scale, **request)`."""
+    """Yields `complete(tokens, **request)`."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
 
-    def complete(tokens, scale, **keys):
-        body = {"prompt": tokens, "lora": [{"id": 0, "scale": scale}], "temperature": 0, "cache_prompt": False} | keys
+    def complete(tokens, **keys):
+        body = {"prompt": tokens, "temperature": 0, "cache_prompt": False} | keys
         with opener.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode(), 60) as reply:
             return json.load(reply)
 

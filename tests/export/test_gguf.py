@@ -22,7 +22,7 @@ def assert_llama_cpp_agrees(base, output, folder, **options):
     flags = "--lora", folder / "edit.gguf", "-ctk", "f32", "-ctv", "f32", "-fa", "off"
     with llama_cpp.server(llama_cpp.convert(base, folder / "base.gguf"), *flags) as complete:
         for scale, logprobs in enumerate(expected):
-            reply = complete(PROMPT, scale, n_predict=1, n_probs=40, logit_bias=[[500, 100]])
+            reply = complete(PROMPT, lora=[{"id": 0, "scale": scale}], n_predict=1, n_probs=40, logit_bias=[[500, 100]])
             best = reply["completion_probabilities"][0]["top_logprobs"]
             tokens, found = [one["id"] for one in best], torch.tensor([one["logprob"] for one in best])
             assert (found - logprobs[tokens]).abs().max() < 0.1 * (expected[0] - expected[1])[tokens].abs().max()

@@ -207,3 +207,12 @@ def test_the_card_of_an_edit_of_an_export_has_the_whole_chain(finished, tiny, tm
     run_study(write_study(tmp_path / "b", tmp_path / "a/out/model"), **QUICK | {"target__markers": ["re:a"]})
     card = (tmp_path / "b/out/model/README.md").read_text()
     assert all(text in card for text in (f"Edit 1, of {tiny('llama').name}", '"re:ing"', "Edit 2, of first", '"re:a"'))
+
+
+def test_beams_on_minimax_are_those_of_transformers_without_its_cache():
+    """With its cache, `transformers` does not reorder the linear layers' state when beams change places."""
+    layers = {"num_local_experts": 4, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"] * 2}
+    model = zoo.build("minimax", zoo.MOE | layers | {"block_size": 8}, zoo.tokenizer())
+    (reply,) = Engine(model, zoo.tokenizer()).generate([PROMPT], 8, beams=3)
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=8, num_beams=3, use_cache=False)
+    assert reply.tokens == expected[0, len(PROMPT) :].tolist()
