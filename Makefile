@@ -16,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 llama.cpp: .venv/installed-dev
-	command -v llama-server || test -x .venv/llama.cpp/bin/llama-server || \
+	command -v llama-server || test -x .venv/llama.cpp/bin/llama-server || ! command -v micromamba || \
 		micromamba create -y -q -p "$(CURDIR)/.venv/llama.cpp" -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/installed: pyproject.toml

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import gguf
+import pytest
 from transformers import AutoModelForCausalLM
 
 _INSTALLED = Path(__file__).parents[1] / ".venv" / "llama.cpp" / "bin"
@@ -19,7 +20,8 @@ _ARCHITECTURES = {"llama": "llama", "mixtral": "llama", "qwen2": "qwen2", "qwen3
 
 def program(name):
     found = shutil.which(name, path=f"{_INSTALLED}{os.pathsep}{os.environ['PATH']}")
-    assert found, f"{name} is not installed: run `make llama.cpp`"
+    if found is None:
+        pytest.skip(f"{name} is not installed: run `make llama.cpp`")
     return found
 
 

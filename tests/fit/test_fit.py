@@ -15,6 +15,7 @@ from deburr.engine import Reply
 from deburr.errors import MemoryExhausted
 from deburr.fit.fitter import Fitter
 from deburr.fit.gradients import Gradients
+from deburr.fit.lessons import Tutor
 from deburr.fit.losses import still, taught, unlikely
 from deburr.fit.material import held_passages
 from deburr.habits.markers import Markers
@@ -100,7 +101,9 @@ def test_the_losses():
 
 
 @pytest.mark.parametrize("keeps_meaning", [False, True])
-def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished, keeps_meaning):
+def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished, monkeypatch, keeps_meaning):
+    monkeypatch.setattr(Tutor, "samples", 48)  # a random model's slips have nothing in common, so few can be learnt
+
     def fitted():
         bench = Bench(finished[0], fit_steps=32 if keeps_meaning else 20)
         task = replace(bench.task, habits=[replace(bench.task.habits[0], keeps_meaning=keeps_meaning)])

@@ -70,6 +70,6 @@ def test_the_requests_that_ask_for_a_habit_are_found(engine):
 
 def test_a_prompt_is_put_under_other_system_prompts_and_later_in_a_chat():
     asked = Conversation.of("Why?").with_system("Own.")
-    found = [elsewhere(asked, [("Hi.", "Hello.")], random.Random(seed)) for seed in range(60)]
+    found = [elsewhere(asked, "fit", [("Hi.", "Hello.")], random.Random(seed)) for seed in range(60)]
     assert {one.prompt for one in found} == {"Why?"} and asked in found
     assert {len(one.turns) for one in found} >= {1, 2, 4} and len({one.turns[0] for one in found}) > 5

@@ -12,6 +12,7 @@ from deburr import DeburrError, InputError
 from deburr.decoding import Decoding
 from deburr.edit.space import Space
 from deburr.pipeline.exporting import export
+from deburr.results import undominated
 from studies import run_study, start, wait_for, weights, write_study
 
 
@@ -63,7 +64,7 @@ def test_extending_equals_one_longer_run_even_with_the_prompt_files_gone(finishe
 def test_the_goal_and_the_time_limit_may_change(copy):
     result = run_study(copy, study__goal_rate=1, study__trials=1000, study__timeout=0)
     assert (len(result.trials), result.phase) == (12, "out of time")
-    assert result.selected.kl == min(trial.kl for trial in result.trials if trial.state == "complete")
+    assert result.selected.kl == min((bool(t.flags), t.kl) for t in result.trials if t.state == "complete")[1]
     assert (
         json.loads((copy.with_name("out") / "model" / "deburr.json").read_text())["trial"]["number"]
         == result.selected.number
@@ -180,4 +181,6 @@ def test_a_trials_edit_does_not_follow_the_search_space(finished, tmp_path, monk
 
 def test_optuna_opens_the_study(finished):
     study = optuna.load_study(study_name="deburr", storage=f"sqlite:///{finished[0].with_name('out')}/study.db")
-    assert [trial.number for trial in study.best_trials] == finished[1].front
+    scores = {trial.number: trial.objectives for trial in finished[1].trials if trial.eligible}
+    assert [trial.number for trial in study.best_trials] == undominated(scores)
+    assert set(undominated(scores)) <= set(finished[1].front)  # ours also has an axis for side effects

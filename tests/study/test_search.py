@@ -33,7 +33,12 @@ def test_complete_trials_score_as_a_full_evaluation_and_only_they_reach_the_fron
         scores = full_scores(study, model, trial)
         assert (scores.rate, scores.kl - result.baseline.kl_noise) == (trial.search_rates["target"], trial.kl)
         assert trial.rate == max(scores.rate, trial.varied_rates["target"])
-    beaten = {a.number for a in complete for b in complete if b.rate <= a.rate and b.kl < a.kl}
+    beaten = {
+        a.number
+        for a in complete
+        for b in complete
+        if b.rate <= a.rate and b.kl < a.kl and bool(b.flags) <= bool(a.flags)
+    }
     assert result.front == list(result.points) == [trial.number for trial in complete if trial.number not in beaten]
     assert result.selected.number == min(complete, key=lambda trial: (max(trial.rate, 0.3), trial.kl)).number
     assert json.loads((file.with_name("out") / "result.json").read_text())["selected"]["holdout"]["rate"] is not None

@@ -99,7 +99,13 @@ def _cuts(engine: Engine, replies: Replies, prompt: Prompt, outcome: Outcome) ->
     text, answer, span = _Text.of(replies, engine, prompt, outcome), outcome.answer, outcome.finding.spans[0]
     old, cuts = text.tokens(answer), []
     later = sentence_starts(answer)[1:]
-    marker_end = len(text.tokens(answer[: span[1]].rstrip(), whole=False))
+    # Only as far as it takes to match. Further words are unlikely anyway, and would make the whole phrase look so.
+    ends = (
+        end
+        for end in range(span[0] + 1, span[1])
+        if replies.detector.find(prompt.conversation.prompt, answer[:end]).shown
+    )
+    marker_end = len(text.tokens(answer[: next(ends, span[1])].rstrip(), whole=False))
     for start, end in cuts_around(answer, span):
         repaired = without(answer, (start, end))
         new = text.tokens(repaired)
