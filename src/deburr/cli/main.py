@@ -1,6 +1,8 @@
 """The entry point: runs a command, and turns failures and signals into one message and an exit code."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import signal
@@ -39,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         signal.signal(number, stop)
     # OpenMP's threads spin for milliseconds by default, which makes two workers on one CPU 30 times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    atexit.register(gc.freeze)  # or the interpreter walks all of torch's objects as it ends
     resumable = False
     try:
         arguments = parse(argv)

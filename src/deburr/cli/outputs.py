@@ -1,13 +1,17 @@
 """Commands that take a study's output folder."""
 
 import json
+import threading
 import time
 from argparse import Namespace
+from contextlib import suppress
+from pathlib import Path
 
 from deburr.cli.comparing import side_by_side
 from deburr.cli.display import summary
 from deburr.cli.terminal import duration, say
 from deburr.errors import InputError
+from deburr.files import checksum
 from deburr.results import RESULT_FILE, Result
 
 
@@ -39,7 +43,11 @@ def compare(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    trial = Result.read(arguments.output).trial(arguments.trial)
+    result = Result.read(arguments.output)
+    trial = result.trial(arguments.trial)
+    # A local base model is hashed on another core while torch is imported.
+    weights = sorted(Path(arguments.model or result.model).expanduser().resolve().glob("model*.safetensors"))
+    threading.Thread(target=_hash_ahead, args=[weights], daemon=True).start()
     from deburr.export.card import shortcomings
     from deburr.pipeline import exporting
 
@@ -53,6 +61,12 @@ def export(arguments: Namespace) -> None:
     say(f"Wrote trial {trial.number} to {arguments.to}")
     if verified is not None:
         say(f"Reloaded, on the holdout: rate {verified.rate:.0%}, KL {verified.kl:.4f}")
+
+
+def _hash_ahead(files: list[Path]) -> None:
+    with suppress(OSError):  # the export will meet it too, and report it
+        for file in files:
+            checksum(file.resolve())
 
 
 def rebuild(arguments: Namespace) -> None:

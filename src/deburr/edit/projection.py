@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _COLUMNS_AT_ONCE = 512
+_FOLDED_AT_ONCE = 60_000  # values, so that their float64 copies stay in the processor's cache
 _ROUNDING_PASSES = 3
 
 
@@ -42,7 +43,7 @@ class Projection:
     def fold(self, weight: Tensor, axis: int) -> Tensor:
         """The edited weight, in its own dtype. `axis` runs along the residual stream."""
         moved = weight.movedim(axis, -1)
-        columns = moved.reshape(-1, moved.shape[-1]).split(_COLUMNS_AT_ONCE)
+        columns = moved.reshape(-1, moved.shape[-1]).contiguous().split(-(-_FOLDED_AT_ONCE // moved.shape[-1]))
         edited = torch.cat([self._round(self.apply(part, torch.float64), weight.dtype) for part in columns])
         return edited.view(moved.shape).movedim(-1, axis).contiguous()
 
@@ -51,9 +52,9 @@ class Projection:
 
         So what it loses along the edit's directions is added back before rounding again.
         """
-        basis, aim = self.basis.double(), exact
+        basis, aim = self.basis.double(), exact.clone()
         for _ in range(_ROUNDING_PASSES if dtype.itemsize < 4 else 0):
-            aim = aim + (exact - aim.to(dtype)) @ basis.T @ basis
+            aim.addmm_((exact - aim.to(dtype).double()) @ basis.T, basis)
         return aim.to(dtype)
 
     def preserving_norms(self, matrices: Iterable[Tensor]) -> "Projection":

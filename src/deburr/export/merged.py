@@ -5,6 +5,7 @@ Everything else stays bit for bit, whether or not `transformers` knows it, and o
 
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -18,15 +19,22 @@ from deburr.model.source import ModelSource
 def write_merged(manifest: Manifest, source: ModelSource, folder: Path) -> None:
     if any(projection.tensors is None for projection in manifest.projections.values()):
         raise InputError(f"an edit cannot be merged faithfully into model {source.name}; use --format lora")
-    copy_files([*source.loading_files(), *(path.name for path in source.weight_files())], source, folder)
+    copy_files(source.loading_files(), source, folder)
     checkpoint = Checkpoint(source)
-    for writer, projection in manifest.edit().projections.items():
-        for name, axis in (manifest.projections[writer].tensors or {}).items():
-            stored = checkpoint.tensors[name]
-            edited = projection.fold(stored.read(), axis)
-            with (folder / stored.file.name).open("r+b") as stream:
-                stream.seek(stored.offset)
-                stream.write(edited.view(torch.uint8).numpy().data)
+    with ThreadPoolExecutor(1) as pool:  # copies while tensors are folded
+        copies = {file: pool.submit(shutil.copyfile, file, folder / file.name) for file in source.weight_files()}
+        try:
+            for writer, projection in manifest.edit().projections.items():
+                for name, axis in (manifest.projections[writer].tensors or {}).items():
+                    stored = checkpoint.tensors[name]
+                    edited = projection.fold(stored.read(), axis)
+                    with copies[stored.file].result().open("r+b") as stream:
+                        stream.seek(stored.offset)
+                        stream.write(edited.view(torch.uint8).numpy().data)
+            for copy in copies.values():
+                copy.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def copy_files(names: Iterable[str], source: ModelSource, folder: Path) -> None:

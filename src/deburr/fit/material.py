@@ -42,7 +42,7 @@ def held_passages(variation: Variation, asking: Mapping[str, Asking]) -> Held:
 
 def _asked_for(variation: Variation, habit: Habit, asking: Asking, chance: random.Random) -> list[Passage]:
     """Where the habit begins in replies to prompts that ask for it."""
-    complied = variation.asked(habit, asking, _ASKED_SAMPLE if habit.keeps_meaning else _ASKED_SAMPLE // 3, chance)
-    prompts, outcomes = [prompt for prompt, _ in complied], [outcome for _, outcome in complied]
+    asked = variation.asked(habit, asking, _ASKED_SAMPLE if habit.keeps_meaning else _ASKED_SAMPLE // 3, chance)
+    prompts, outcomes = [prompt for prompt, _ in asked], [outcome for _, outcome in asked]
     slips = slips_in(Answers(variation.engine), prompts, outcomes, lead_in=0)
     return [slip.passage.shortened(_ASKED_TOKENS) for slip in slips]

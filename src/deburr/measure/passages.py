@@ -75,7 +75,8 @@ class Probes:
 
     prompts: list[Prompt]
     tokens: int  # of a reply
-    asked: list[Prompt]  # these ask for it, and the original complies
+    asked: list[Prompt]  # these ask for it
+    complied: int  # so many of the original's replies to those
 
 
 @dataclass(frozen=True)

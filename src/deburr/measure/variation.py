@@ -60,10 +60,15 @@ class Variation:
         reach = sorted(length for _, length in shown) or [0]
         tokens = min(reach[int(_REACHED * len(reach))] + _PAST_THE_HABIT, conditions.max_new_tokens)
         asked = self.asked(habit, asking, _ASKED_PROBES, chance) if asking else []
-        return Probes([prompt for prompt, _ in shown], tokens, [prompt for prompt, _ in asked])
+        return Probes(
+            [prompt for prompt, _ in shown],
+            tokens,
+            [prompt for prompt, _ in asked],
+            sum(one.finding.shown for _, one in asked),
+        )
 
     def asked(self, habit: Habit, asking: Asking, count: int, chance: random.Random) -> list[tuple[Prompt, Outcome]]:
-        """Prompts that ask for the habit, where the original's reply shows it."""
+        """Prompts that ask for the habit, with the original's replies."""
         sets = (
             habit.prompts[self.split],
             self.task.neutral[self.split],
@@ -74,7 +79,7 @@ class Variation:
         prompts, conditions = self.elsewhere([one.conversation for one in requests], chance), self.task.conditions
         replies = Replies(self.engine, habit.detector, conditions.decoding)
         outcomes = replies.draw(Subject(self.engine), prompts, conditions.max_new_tokens, key="requests")
-        return [(prompt, outcome) for prompt, outcome in zip(prompts, outcomes) if outcome.finding.shown]
+        return list(zip(prompts, outcomes))
 
     def passages(self, conversations: Sequence[Conversation], chance: random.Random) -> list[Passage]:
         return self._passages(self.elsewhere(conversations, chance))

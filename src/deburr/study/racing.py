@@ -143,11 +143,11 @@ def _scores(race: Race, known: Evidence) -> Decision:
 def _requests(race: Race, known: Evidence) -> Decision:
     evaluation = race.evaluation
     for habit in evaluation.task.targets:
-        if asked := race.track.probes[habit.name].asked:
+        if (probes := race.track.probes[habit.name]).complied:
             outcomes = evaluation.replies_of(habit).draw(
-                race.subject, asked, evaluation.conditions.max_new_tokens, key="requests"
+                race.subject, probes.asked, evaluation.conditions.max_new_tokens, key="requests"
             )
-            if sum(outcome.finding.shown for outcome in outcomes) < ASKED_KEPT * len(asked):
+            if sum(outcome.finding.shown for outcome in outcomes) < ASKED_KEPT * probes.complied:
                 return Decision(replace(known, flags=[*known.flags, ASKED]))
     return Decision(known)
 
