@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch
 import deburr
 import zoo
 from deburr import Config, InputError, Reply
-from deburr.changes import FORGETS
+from deburr.changes import ASKED, FORGETS
 from deburr.edit.space import Space, Taught
 from deburr.engine.runners.packed import PackedRunner
 from deburr.measure.evaluation import Evaluation
@@ -84,10 +85,10 @@ def test_the_holdout_influences_nothing(config_file, tmp_path):
     assert trials(lines_of("prose.txt", 4), "a") == trials(lines_of("advice.txt", 6), "b")
 
 
-def race(study, earlier, taught=None, **params):
+def race(study, earlier, taught=None, probes=None, **params):
     model, stored = study.model(), study.stages.require
     evaluation = Evaluation(model.engine, study.task, "search", passages=stored(ORIGINAL).passages)
-    track = Track(evaluation, stored(ORIGINAL), stored(PROBES), taught or {}, racing=True)
+    track = Track(evaluation, stored(ORIGINAL), probes or stored(PROBES), taught or {}, racing=True)
     return run_race(track, Claim(9, params, earlier, 0), model.subject(study.edit(study.result.trials[0])))
 
 
@@ -112,6 +113,14 @@ def test_racing_abandons_what_cannot_win_unless_it_is_to_run_in_full(finished):
     assert race(study, [rival, missed]).trial.reason == "weaker than trial 1, which missed the goal"
     assert race(study, [made_up(study, 0, 0.0, 1e-6)]).trial.reason == "no worthwhile gain in KL over trial 0"
     assert race(study, [rival, missed], in_full=1).trial.state == "complete"
+
+
+def test_a_trial_that_ignores_requests_is_flagged_or_abandoned(finished):
+    study = saved(finished[0])
+    own = study.stages.require(PROBES)["target"]
+    kept, lost = ({"target": replace(own, asked=own.prompts[:20], complied=count)} for count in (1, 99))
+    assert (race(study, [], probes=kept).trial.flags, race(study, [], probes=lost).trial.flags) == ([], [ASKED])
+    assert "asks for it" in race(study, [made_up(study, 0, 1.0, 99.0)], probes=lost).trial.reason
 
 
 def test_loops_count_only_beyond_the_original_s():

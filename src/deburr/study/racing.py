@@ -148,7 +148,9 @@ def _requests(race: Race, known: Evidence) -> Decision:
                 race.subject, probes.asked, evaluation.conditions.max_new_tokens, key="requests"
             )
             if sum(outcome.finding.shown for outcome in outcomes) < ASKED_KEPT * probes.complied:
-                return Decision(replace(known, flags=[*known.flags, ASKED]))
+                worse = race.rival is not None and ASKED not in race.rival.trial.flags
+                reason = "removes the habit where a prompt asks for it" if worse else None
+                return Decision(replace(known, flags=[*known.flags, ASKED]), reason)
     return Decision(known)
 
 

@@ -12,7 +12,7 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from deburr.changes import FORGETS
+from deburr.changes import ASKED, FORGETS
 from deburr.config import ScorerSpec, Study
 from deburr.edit.space import Params, Range, Space
 from deburr.fit.losses import Aims
@@ -175,7 +175,8 @@ class Sampler:
         return min(max(value, self.space.ranges[name].low), self.space.ranges[name].high)
 
     def _too_weak(self, trial: Trial) -> bool:
-        return not trial.broken and (shortfall(trial.rates, self.goals) > 0 or FORGETS in trial.flags)
+        too_strong = trial.broken or ASKED in trial.flags
+        return not too_strong and (shortfall(trial.rates, self.goals) > 0 or FORGETS in trial.flags)
 
     def _worth_showing(self, finished: Sequence[Record]) -> list[Record]:
         records = [record for record in finished if record.trial.objectives]
