@@ -26,8 +26,8 @@ from deburr.data.encoded import tokens_of
 from deburr.engine.logits import divergences
 from deburr.pipeline.evaluating import compare
 from deburr.pipeline.saved import SavedStudy
-from deburr.results import Result
-from deburr.study.sampling import IN_FULL, Sampler
+from deburr.results import IN_FULL, Result
+from deburr.study.sampling import Sampler
 from deburr.study.trials import Record
 
 RECIPES = {

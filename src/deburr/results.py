@@ -15,6 +15,7 @@ from deburr.ownership import BLANK_SEAL, refusal
 FORMAT_VERSION = 2
 RESULT_FILE = "result.json"
 LONE_HABIT = "target"  # the name of a [target] that has none, as in format 1
+IN_FULL = "in_full"  # the parameter of a trial that is scored in full, however it compares
 FINISHED, OUT_OF_TIME = "finished", "out of time"
 NONE_SELECTED = "No trial is selected: none is complete and within the constraints."
 Interval = tuple[float, float]

@@ -4,8 +4,8 @@ import pytest
 
 from deburr.config import Study
 from deburr.edit.space import Space
-from deburr.results import Trial, pareto_front, select
-from deburr.study.sampling import IN_FULL, PARENT, Sampler, aims_of, planned_trials
+from deburr.results import IN_FULL, Trial, pareto_front, select
+from deburr.study.sampling import PARENT, Sampler, aims_of, planned_trials
 from deburr.study.stages import FIT, SITES, directions_of
 from deburr.study.trials import Record
 from studies import saved

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from deburr.batching import Attempt
 from deburr.cli.terminal import duration, inert, table
 from deburr.observer import Observer
-from deburr.results import Holdout, Interval, Result
+from deburr.results import IN_FULL, Holdout, Interval, Result
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -20,7 +20,9 @@ _SHOWN = 300  # characters of a reply
 
 
 def seconds_left(result: Result) -> float | None:
-    recent = list(result.trial_seconds.values())[-_RECENT_TRIALS:]
+    """The first trials take far longer than the rest, so they tell nothing."""
+    first = {trial.number for trial in result.trials if trial.params.get(IN_FULL)}
+    recent = [seconds for number, seconds in result.trial_seconds.items() if number not in first][-_RECENT_TRIALS:]
     return fmean(recent) * max(result.planned_trials - len(result.trial_seconds), 0) if recent else None
 
 

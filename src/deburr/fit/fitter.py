@@ -28,7 +28,7 @@ from deburr.measure.variation import Variation
 from deburr.model.writers import Writer
 
 _BEHAVIOUR_ROUND, _WORDING_ROUND = 15, 30  # steps
-_REFIT_SHARE, _REFIT_PACE = 0.25, 0.6  # of the fit's steps, and of their size
+REFIT_SHARE, _REFIT_PACE = 0.25, 0.6  # of the fit's steps, and of their size
 _GROUPS_PER_HABIT = 2  # in a step
 _ASKED, _ASKED_FOR_EACH = 4, 30  # passages in a group where the habit is asked for; fewer if few are known
 _ASKED_STILLNESS = 30.0  # at least: a bolder fit may disturb more, but not ignore requests
@@ -56,7 +56,7 @@ class Fitter:
 
     def refit(self, state: FitState, aims: Aims, trial: int) -> FitState:
         """One more short round, with other aims."""
-        paces = [_REFIT_PACE * pace for pace in _falling(math.ceil(_REFIT_SHARE * self._steps))]
+        paces = [_REFIT_PACE * pace for pace in _falling(math.ceil(REFIT_SHARE * self._steps))]
         return self._go_on(state, self.rounds + trial, paces, aims)
 
     def finish(self, state: FitState) -> Fit:

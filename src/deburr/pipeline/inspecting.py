@@ -10,6 +10,7 @@ from deburr.data.encoded import tokens_of
 from deburr.decoding import Decoding
 from deburr.edit.live import Subject
 from deburr.edit.space import first_edited_layer
+from deburr.fit.fitter import REFIT_SHARE
 from deburr.fit.lessons import GROUP
 from deburr.habits.markers import Markers
 from deburr.measure.answers import whole_answers
@@ -21,8 +22,9 @@ from deburr.results import Baseline
 from deburr.study.output import earlier_result, require_usable
 
 _CONTEXT = 30  # characters on each side of a match
-# A default study, in full trials: the fit, the holdout and export, and each raced trial on average.
-_FIT_STEP, _FINISH, _RACED_TRIAL, _SURVEYS = 0.35, 15.0, 0.12, 4
+# A study, in the time of one set of replies: a step of the fit, all that is done once, and each kind of trial.
+_FIT_STEP, _FINISH, _RACED_TRIAL, _FULL_TRIAL = 0.35, 18.0, 0.05, 2.0
+_IN_FULL = 8  # trials, as a rule
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,9 @@ def check(config: Config) -> Preflight:
     group = [length + settings.search.kl_tokens for length in sorted(fit_lengths)[-2 * GROUP :]]
     fit_bytes = engine.gradient_bytes(group, [settings.search.kl_tokens] * len(group), layers - first)
     fit = (settings.search.fit_steps or 0) * _FIT_STEP * 100 * len(task.targets) / len(target) * fitted
-    surveys, used = min(_SURVEYS, config.study.trials), engine.planner.used_bytes()
-    raced = (config.study.trials - surveys) * (_RACED_TRIAL if config.study.racing else 1)
+    surveys, used = min(_IN_FULL, config.study.trials), engine.planner.used_bytes()
+    raced = (config.study.trials - surveys) * (_RACED_TRIAL if config.study.racing else _FULL_TRIAL)
+    fit *= 1 + REFIT_SHARE * min(config.study.refits, config.study.trials - 1)
     return Preflight(
         counts={
             f"{name}.{split}": len(some) for name, sets in prompts.sets.items() for split, some in vars(sets).items()
@@ -103,7 +106,7 @@ def check(config: Config) -> Preflight:
         fit_bytes=used + fit_bytes if fitted else None,
         free_bytes=engine.planner.headroom(),
         trial_seconds=trial,
-        study_seconds=trial * (fit + _FINISH + surveys + raced),
+        study_seconds=trial * (fit + _FINISH + surveys * _FULL_TRIAL + raced),
     )
 
 

@@ -1,5 +1,6 @@
 """Proves on a throwaway edit that this checkpoint can be exported and loaded again, before any long work."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,13 @@ from deburr.pipeline.model import Model
 from deburr.results import Trial
 
 _PROMPTS, _STRENGTH = 8, 2.0
+_PREFIX = ".deburr-rehearsal-"
+
+
+def clear_rehearsals(output: Path) -> None:
+    """Those that a killed run left behind."""
+    for folder in output.glob(f"{_PREFIX}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def rehearse(model: Model, task: Task, sites: list[Site], search: Search, format: Format, output: Path) -> None:
@@ -36,7 +44,7 @@ def rehearse(model: Model, task: Task, sites: list[Site], search: Search, format
     )
     # On the output's own disk, which shows that there is room.
     disk = next(path for path in (output, *output.parents) if path.exists())
-    with tempfile.TemporaryDirectory(prefix=".deburr-rehearsal-", dir=disk) as name:
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=disk) as name:
         try:
             folder = Path(name)
             Destination(folder, model.source, lambda _: False, model.unquantised_writers).write_weights(

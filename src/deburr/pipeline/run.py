@@ -21,7 +21,6 @@ from deburr.measure.variation import Variation
 from deburr.observer import Observer
 from deburr.pipeline.fitting import Fits
 from deburr.pipeline.model import Model
-from deburr.pipeline.rehearsal import rehearse
 from deburr.pipeline.reporting import report
 from deburr.pipeline.worker import Worker
 from deburr.results import FINISHED, OUT_OF_TIME, Result
@@ -46,9 +45,7 @@ def run(config: Config, observer: Observer | None = None) -> Result:
             task = inputs.definition.task(prompts, config.goals)
             sites = once(SITES, lambda: model.sites(must_merge=config.export.format == "merged"))
             original = once(ORIGINAL, lambda: measure_original(model.jittered(settings.search), task, scorers))
-            worker.begin(
-                partial(rehearse, model, task, sites, settings.search, config.export.format, config.output), sites
-            )
+            worker.begin(task, sites)
             directions = [
                 once(directions_of(number), partial(_directions, model, habit, task, settings.search))
                 for number, habit in enumerate(task.targets)

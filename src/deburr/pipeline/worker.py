@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,10 +13,12 @@ from deburr.edit.space import Site
 from deburr.errors import InputError
 from deburr.export.manifest import Manifest
 from deburr.files import make_folder
+from deburr.habits.habit import Task
 from deburr.observer import Observer
 from deburr.pipeline.exporting import destination_in, export_trial
 from deburr.pipeline.inputs import Inputs
 from deburr.pipeline.progress import Progress
+from deburr.pipeline.rehearsal import clear_rehearsals, rehearse
 from deburr.pipeline.saved import SavedStudy
 from deburr.results import RESULT_FILE, Point, Result, Selected, Trial, Verification, pareto_front, select, shortfall
 from deburr.study import format1
@@ -69,12 +71,14 @@ class Worker:
                 self._join()
             yield
 
-    def begin(self, rehearse: Callable[[], None], sites: list[Site]) -> None:
+    def begin(self, task: Task, sites: list[Site]) -> None:
         """From here on the output holds a study, and its settings are fixed."""
         if self._trials is None:
             definition, notes = self.inputs.definition, [*self.inputs.sets.notes, *self.model.remarks(sites)]
             self.progress.phase("trying an export")
-            rehearse()
+            output, search = self._config.output, definition.settings.search
+            clear_rehearsals(output)
+            rehearse(self.model, task, sites, search, self._config.export.format, output)
             settings = definition.settings.model_copy(update={"dtype": self.model.settled_dtype})
             self.stages.begin(definition.model_copy(update={"settings": settings, "notes": notes}))
             self._join()

@@ -22,9 +22,9 @@ from deburr.measure.intervals import cautious_rate
 from deburr.measure.passages import Phrase
 from deburr.measure.replies import MARKED, failures, with_copies_failed
 from deburr.measure.slips import margin
-from deburr.results import Point, Trial, select
+from deburr.results import IN_FULL, Point, Trial, select
 from deburr.study.race import Decision, Evidence, Race, Track
-from deburr.study.sampling import IN_FULL, fit_of
+from deburr.study.sampling import fit_of
 from deburr.study.trials import Claim, Record
 
 WORTHWHILE = 0.9  # of the rival's KL: a smaller gain is within the noise of the prompts chosen

@@ -16,12 +16,11 @@ from deburr.changes import ASKED, FORGETS
 from deburr.config import ScorerSpec, Study
 from deburr.edit.space import Params, Range, Space
 from deburr.fit.losses import Aims
-from deburr.results import Trial, select, shortfall, undominated
+from deburr.results import IN_FULL, Trial, select, shortfall, undominated
 from deburr.study.trials import Record
 
-# Beside the space's own parameters: the trial whose fit is used, the one whose fit a refit starts from,
-# and whether the trial runs in full, however it compares.
-FIT_OF, PARENT, IN_FULL = "fit", "parent", "in_full"
+# Beside the space's own parameters: the trial whose fit is used, and the one whose fit a refit starts from.
+FIT_OF, PARENT = "fit", "parent"
 
 _BEST_SHOWN, _LATEST_SHOWN = 40, 80
 _RANDOM_TRIALS = 10
