@@ -101,9 +101,11 @@ def what_must_stay(name: str, way: Way, answers: list[Answer], markers: Markers,
     return ""
 
 
-def measure(name: str, size: str, trials: int, folder: Path) -> None:
+def measure(name: str, size: str, trials: int | None, folder: Path) -> None:
     recipe, model, output = RECIPES[name], f"HuggingFaceTB/SmolLM2-{size}-Instruct", folder / f"{name}-{size}"
-    config = deburr.Config.from_file(recipe.config, {"study.trials": trials}, model=model, output=output)
+    config = deburr.Config.from_file(
+        recipe.config, {"study.trials": trials} if trials else {}, model=model, output=output
+    )
     studied, markers, plain = deburr.run(config).verdict, Markers(config.target.markers), Plain(model)
     ways = {
         "original": Way(plain, config.max_new_tokens),
@@ -141,7 +143,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--sizes", nargs="+", default=["135M", "360M"])
     parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=RECIPES)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--trials", type=int, help="default: until they no longer help")
     arguments = parser.parse_args()
     row("recipe", "way", "habit", "median tokens", "also", "flagged here", "study's verdict", header=True)
     for size in arguments.sizes:

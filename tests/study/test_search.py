@@ -102,7 +102,7 @@ def test_a_trial_that_forgets_what_the_fit_taught_is_flagged_or_abandoned(finish
     own = margin(study.model().subject(study.edit(study.result.trials[0])), [phrase])
     kept, lost = ({"target": Taught([(phrase.tokens, phrase.length)], own + 1, after)} for after in (own, own - 1))
     assert (race(study, [], kept).trial.flags, race(study, [], lost).trial.flags) == ([], [FORGETS])
-    assert race(study, [made_up(study, 0, 0.0, 99.0)], lost).trial.reason == FORGETS
+    assert race(study, [made_up(study, 0, 1.0, 99.0)], lost).trial.reason == FORGETS
 
 
 def test_racing_abandons_what_cannot_win_unless_it_is_to_run_in_full(finished):

@@ -53,8 +53,7 @@ def _taught(race: Race, known: Evidence) -> Decision:
     for taught in race.track.taught.values():
         gain = taught.before - margin(race.subject, [Phrase(*phrase) for phrase in taught.phrases])
         if taught.after < taught.before and gain < _TAUGHT_KEPT * (taught.before - taught.after):
-            hopeless = race.rival is not None and not race.slack and FORGETS not in race.rival.trial.flags
-            return Decision(replace(known, flags=[FORGETS]), FORGETS if hopeless else None)
+            return _flagged(race, known, FORGETS, FORGETS)
     return Decision(known)
 
 
@@ -148,9 +147,7 @@ def _requests(race: Race, known: Evidence) -> Decision:
                 race.subject, probes.asked, evaluation.conditions.max_new_tokens, key="requests"
             )
             if sum(outcome.finding.shown for outcome in outcomes) < ASKED_KEPT * probes.complied:
-                worse = race.rival is not None and ASKED not in race.rival.trial.flags
-                reason = "removes the habit where a prompt asks for it" if worse else None
-                return Decision(replace(known, flags=[*known.flags, ASKED]), reason)
+                return _flagged(race, known, ASKED, "removes the habit where a prompt asks for it")
     return Decision(known)
 
 
@@ -225,6 +222,12 @@ def run_race(track: Track, claim: Claim, subject: Subject) -> Record:
     )
     prompt_kls = [float(row.mean()) for row in known.prompt_kls]
     return record(complete, prompt_kls=prompt_kls, point=known.point.model_dump() if known.point else None)
+
+
+def _flagged(race: Race, known: Evidence, flag: str, reason: str) -> Decision:
+    """Not even the goal may be won in this way from a rival that is without the flag."""
+    worse = race.rival is not None and flag not in race.rival.trial.flags
+    return Decision(replace(known, flags=[*known.flags, flag]), reason if worse else None)
 
 
 def _varied_rate(race: Race, known: Evidence, habit: Habit) -> float:
