@@ -14,6 +14,7 @@ import pytest
 
 import zoo
 from deburr.cli.main import main
+from deburr.data.sources import built_in
 from studies import run_study, write_study
 
 
@@ -39,6 +40,16 @@ def finished(tiny, tmp_path_factory):
 def copy(finished, tmp_path):
     """The finished study, moved with its config and prompts."""
     return shutil.copytree(finished[0].parent, tmp_path / "moved") / "study.toml"
+
+
+@pytest.fixture
+def brief_studies(monkeypatch):
+    """For tests of what comes after the fit: few built-in prompts, and no report. Both have tests of their own."""
+    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)
+    monkeypatch.setattr("deburr.measure.variation.built_in", lambda name: built_in(name)[:10])
+    monkeypatch.setattr("deburr.measure.variation._COPIES", 2)
+    monkeypatch.setattr("deburr.measure.requests._TRIED", 2)
+    monkeypatch.setattr("deburr.fit.material._ASKED_SAMPLE", 12)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from deburr.pipeline.exporting import export, rebuild
 from deburr.pipeline.saved import SavedStudy
 from studies import lines_of, run_study, weights, write_study
 
+pytestmark = pytest.mark.usefixtures("brief_studies")
 PROMPT = list(range(20, 34))
 QUICK = {"study__trials": 1, "target__markers": ["re:e"], "search__first_layer": 0, "decoding__temperature": 0}
 
@@ -38,11 +39,6 @@ def assert_three_forms_agree(model, folder):
     torch.testing.assert_close(
         logprobs(PeftModel.from_pretrained(zoo.load(model), folder / "lora")), live, atol=5e-4, rtol=0
     )
-
-
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)  # it has tests of its own
 
 
 @pytest.mark.parametrize("family", zoo.ZOO)
@@ -89,7 +85,7 @@ def test_two_habits_share_one_edit_in_every_form(tiny, tmp_path):
     assert_three_forms_agree(tiny("llama"), tmp_path)
     best, complete = result.selected, [trial for trial in result.trials if trial.state == "complete"]
     assert best.rates.keys() == best.holdout.habits.keys() == best.verification.rates.keys() == {"one", "two"}
-    assert best.number == min(complete, key=lambda trial: (trial.rates["one"], trial.kl)).number
+    assert best.number == min(complete, key=lambda trial: (trial.rates["one"], bool(trial.flags), trial.kl)).number
     assert best.goal_met == (best.rates["one"] == 0)
     strengths = [
         one["strength"] for one in json.loads((tmp_path / "out/model/deburr.json").read_text())["projections"].values()

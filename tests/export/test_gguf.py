@@ -9,6 +9,7 @@ from deburr import InputError
 from deburr.pipeline.exporting import export
 from studies import run_study, write_study
 
+pytestmark = pytest.mark.usefixtures("brief_studies")
 PROMPT = list(range(20, 34))
 
 
@@ -32,8 +33,7 @@ def assert_llama_cpp_agrees(base, output, folder, **options):
     ("family", "search"),
     [("llama", {"rank": 2}), ("qwen2", {"preserve_norms": True}), ("qwen3", {}), ("gpt2", {}), ("mixtral", {})],
 )
-def test_llama_cpp_gives_the_edit_s_logits(tiny, tmp_path, monkeypatch, family, search):
-    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)
+def test_llama_cpp_gives_the_edit_s_logits(tiny, tmp_path, family, search):
     keys = {"search": search | {"method": "curve"}, "target__markers": ["re:e"], "max_new_tokens": 3}
     run_study(write_study(tmp_path, tiny(family)), study__trials=1, **keys)
     assert_llama_cpp_agrees(tiny(family), tmp_path / "out", tmp_path, scale=0.8)

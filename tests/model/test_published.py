@@ -16,14 +16,10 @@ from deburr.edit.projection import Projection
 from deburr.pipeline.exporting import export
 from studies import SMOL, run_study, saved, write_study
 
+pytestmark = pytest.mark.usefixtures("brief_studies")
 PROMPT = list(range(20, 34))
 QUICK = {"study__trials": 1, "target__markers": ["re:e"], "max_new_tokens": 3, "search__fit_steps": 1}
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-
-
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)
 
 
 def edit_json(path, **keys):
