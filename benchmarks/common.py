@@ -16,7 +16,7 @@ import transformers
 ROOT = Path(__file__).parents[1]
 WORKLOAD = ROOT / "benchmarks" / "workload" / "apologies.toml"
 UNSEEN = ROOT / "benchmarks" / "unseen"
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.common import MEDIUM, ROOT, SMALL, WORKLOAD, Plain, lines, row, save_random_model, timed
+from benchmarks.common import LARGE, MEDIUM, ROOT, SMALL, WORKLOAD, Plain, lines, row, save_random_model, timed
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Case:
 CASES = {
     "100": Case("100 prompts, 100 tokens"),
     "360m": Case("360M model, 100 prompts, 50 tokens", model=MEDIUM, tokens=50),
+    "1.7b": Case("1.7B model, 48 prompts, 40 tokens", model=LARGE, prompts=48, tokens=40),
     "fp32": Case("fp32, 100 prompts, 50 tokens", dtype="float32", tokens=50),
     "1": Case("1 prompt, 100 tokens", prompts=1),
     "10": Case("10 prompts, 100 tokens", prompts=10),

@@ -107,7 +107,7 @@ ZOO = {  # name: (model type, config, the path that must serve it)
     "gptj": ("gptj", GPT | {"rotary_dim": 8}, "tuned"),
     "falcon": ("falcon", CORE, "tuned"),
     "bloom": ("bloom", {"hidden_size": 64, "n_layer": 4, "n_head": 4}, "general"),
-    "mixtral": ("mixtral", MOE | {"num_local_experts": 4}, "tuned"),
+    "mixtral": ("mixtral", MOE | {"num_local_experts": 4, "intermediate_size": 64}, "tuned"),
     "qwen2_moe": ("qwen2_moe", QWEN_MOE | {"shared_expert_intermediate_size": 48}, "tuned"),
     "granitemoe": ("granitemoe", MOE | {"num_local_experts": 4, "intermediate_size": 64}, "tuned"),
     "gpt_oss": (

@@ -1,7 +1,11 @@
 import pytest
 import torch
 
-from deburr.engine.cpu import products
+import zoo
+from deburr import Engine
+from deburr.engine.cpu import matmul, products
+from deburr.model.loading import load_model
+from deburr.model.source import ModelSource
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -13,7 +17,8 @@ def test_a_product_is_right_and_the_same_for_any_rows_packed_or_not(dtype, outpu
     torch.manual_seed(0)
     weights, inputs = [torch.randn(count, width).to(dtype) for count in outputs], torch.randn(45, width).to(dtype)
     bias = torch.randn(outputs[0]).to(dtype)
-    product = products.Product(weights, [bias, *[None] * (len(outputs) - 1)])
+    loaded = torch.cat(weights)
+    product = products.product(weights, [bias, *[None] * (len(outputs) - 1)])
     expected = inputs.double() @ torch.cat(weights).double().T
     expected[:, : len(bias)] += bias
     before = torch.get_num_threads()
@@ -21,8 +26,47 @@ def test_a_product_is_right_and_the_same_for_any_rows_packed_or_not(dtype, outpu
     try:
         whole = product(inputs)
         torch.testing.assert_close(whole.double(), expected, rtol=0.01, atol=0.01)
-        for change in (product.pack, product.unpack):
-            change()
+        for packed in (True, False):
+            if isinstance(product, products.Direct):
+                product.pack(packed)
             assert all(torch.equal(product(inputs[:rows]), whole[:rows]) for rows in (1, 2, 3, 5, 6, 7, 13, 44))
     finally:
         torch.set_num_threads(before)
+    assert torch.equal(torch.cat(weights), loaded)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", "jamba"])
+def test_the_weights_are_held_once_and_are_as_loaded_after_any_call(tiny, family):
+    engine, loaded = Engine.load(tiny(family), "float32"), zoo.load(tiny(family)).state_dict()
+    seen = []
+
+    def fail(*_):
+        seen.extend(torch.equal(value, loaded[name]) for name, value in engine.model.state_dict().items())
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate([[20, 21, 22]], 8, on_reply=fail)
+    assert all(seen) != (engine.runner.call.may_pack and matmul.available(torch.float32))
+    assert all(torch.equal(value, loaded[name]) for name, value in engine.model.state_dict().items())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_head_that_is_also_the_embedding_can_be_packed(tmp_path, dtype):
+    config = zoo.GEMMA | {"tie_word_embeddings": True}
+    model = zoo.build("gemma2", config, zoo.tokenizer())
+    model.resize_token_embeddings(1024, mean_resizing=False)
+    model.save_pretrained(tmp_path), zoo.tokenizer().save_pretrained(tmp_path)
+    ours, lent = Engine.load(tmp_path, dtype), Engine(zoo.load(tmp_path, getattr(torch, dtype)), zoo.tokenizer())
+    assert ours.runner.call.may_pack == products.available(getattr(torch, dtype))
+    assert not lent.runner.call.may_pack  # its memory is the caller's
+    prompts = [[20, 21, 1023], [700, 64]]
+    assert ours.generate(prompts, 8, temperature=2) == lent.generate(prompts, 8, temperature=2)
+
+
+def test_weights_that_another_module_reads_are_not_packed(tiny):
+    if not matmul.available(torch.float32):
+        pytest.skip("nothing is packed on this processor")
+    model = load_model(ModelSource.find(str(tiny("llama"))), "float32")
+    read = model.model.layers[0].mlp.down_proj
+    model.model.norm.register_forward_hook(lambda _, __, output: output + read.weight[:, 1] / 100)
+    assert not Engine(model, zoo.tokenizer()).runner.call.may_pack

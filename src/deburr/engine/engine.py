@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deburr.batching import BatchPlanner, is_out_of_memory
+from deburr.batching import BatchPlanner
 from deburr.batching.planner import Finish, require_positive
 from deburr.data.chat import Chat, require_room
 from deburr.data.conversation import Asked, Conversation
@@ -72,8 +72,6 @@ class Engine:
         self._heads = getattr(config, "num_attention_heads", None) or 1
         self._offloaded_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_meta)
         self._kept_limit = max(_LOGITS_PER_PASS // self.footprint.per_logits_row, 1)
-        self._packed = False
-        self.pack_weights()
         self._warm_up()
 
     @classmethod
@@ -253,7 +251,6 @@ class Engine:
         residuals: bool = False,
     ) -> list[Any]:
         require_positive("prefill_chunk", prefill_chunk)
-        self.pack_weights()
         jobs = [make_job(index) for index in range(count)]
         weights = [tokens_held(job, self.runner) for job in jobs]
         chunk = min(prefill_chunk or self.prefill_chunk, sum(weights))
@@ -285,22 +282,3 @@ class Engine:
     def _warm_up(self) -> None:
         """Compiles the last kernel now, so that no call pays for it."""
         best_tokens(torch.zeros(1, 16, dtype=self.model.dtype, device=self.device))
-
-    def pack_weights(self) -> None:
-        """Makes the faster copy of the weights, if there is room for it."""
-        fusions = self.runner.call.fusions
-        if fusions is None or self._packed:
-            return
-        if self.planner.allow_cache(sum(product.packed_bytes for product in fusions.products), self._unpack_weights):
-            self._packed = True
-            try:
-                fusions.pack()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._unpack_weights()
-
-    def _unpack_weights(self) -> None:
-        assert self.runner.call.fusions is not None
-        self.runner.call.fusions.unpack()
-        self._packed = False

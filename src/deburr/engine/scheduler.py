@@ -55,7 +55,8 @@ class Scheduler:
         runner, packs = self._runner, self._runner.traits.packs
         # In sorted order, a prompt's longest common prefix with any earlier one is with its neighbour.
         self._waiting.extend(sorted(jobs, key=lambda job: job.prompt if packs else [len(job.prompt)]))
-        with runner.session(self._capacity(jobs)):
+        passes = sum(len(job.prompt) for job in jobs) // self._limits.chunk + max(job.reply_room for job in jobs)
+        with runner.session(self._capacity(jobs)), runner.call.packed(passes):
             while self._waiting or self._reading or self._decoding:
                 self._admit()
                 planned = list(self._decode_steps()) if packs or not self._reading else []

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deburr.engine.cpu.arrays import aligned_bytes
+from deburr.batching.memory import aligned_bytes
 
 
 class SlotCache:

@@ -46,7 +46,6 @@ def peak_of(used_bytes: Callable[[], int]) -> Iterator[list[int]]:
 def measure_speed(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed | None:
     """With random prompts that share nothing, and replies that never end. None if the batch does not fit."""
     require_room("the prompt", prompt_tokens, steps, engine.context_length)
-    engine.pack_weights()
     release_memory()
     fixed, each = engine.memory_needed(Drawing([0] * prompt_tokens, steps, frozenset()), engine.prefill_chunk)
     if fixed + size * each > engine.planner.headroom():
@@ -64,7 +63,11 @@ def _measure(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed
     prompts = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, (size, prompt_tokens)).tolist()
     piece = runner.traits.piece or engine.prefill_chunk
     rows = max(engine.prefill_chunk // prompt_tokens, 1)
-    with peak_of(engine.planner.used_bytes) as peak, runner.session(size * (prompt_tokens + steps)):
+    with (
+        peak_of(engine.planner.used_bytes) as peak,
+        runner.session(size * (prompt_tokens + steps)),
+        runner.call.packed(),
+    ):
         lanes, latest = [runner.open(prompt_tokens, prompt_tokens + steps) for _ in prompts], []
         started = time.perf_counter()
         for first in range(0, size, rows):

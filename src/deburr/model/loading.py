@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 
 from deburr.batching import is_out_of_memory, parse_size
 from deburr.errors import InputError, MemoryExhausted
+from deburr.model.residence import move_into_own_memory
 from deburr.model.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -112,6 +113,8 @@ def load_model(
         # bitsandbytes' repacked CPU weights are barely faster, break on some shapes, and silently pass no gradient.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+    if dtype != "stored":
+        move_into_own_memory(model)
     weakref.finalize(model, scratch.cleanup)
     return model
 

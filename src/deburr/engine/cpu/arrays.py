@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 LANES = 16
-CACHE_LINE = 64
 IMPOSSIBLE = -1e30  # as a logit
 
 
@@ -21,12 +20,6 @@ def tensor(values: np.ndarray) -> torch.Tensor:
     """The reverse of `array`."""
     shared = torch.from_numpy(values)
     return shared.view(torch.bfloat16) if shared.dtype == torch.uint16 else shared
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
-    block = np.empty(count + CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % CACHE_LINE :][:count]
 
 
 def padded(tensor: torch.Tensor, value: float = 0.0) -> torch.Tensor:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from deburr.engine.cpu.arrays import CACHE_LINE, LANES
+from deburr.batching.memory import CACHE_LINE
+from deburr.engine.cpu.arrays import LANES
 from deburr.engine.cpu.simd import (
     exp,
     fma,

@@ -37,6 +37,19 @@ def silu_gate(out: Any, gate_and_up: Any) -> None:
             store(out, at, gate * up / (splat(1.0) + exp(splat(0.0) - gate)))
 
 
+@kernel
+def weighted_sums(out: Any, rows: Any, places: Any, weights: Any) -> None:
+    """out[n] is the sum over k of weights[n, k] times the row that `places`, of the same size, names."""
+    width, count = out.shape[1], weights.shape[1]
+    for index in prange(len(out)):
+        row = np.intp(index)
+        for at in range(0, width, LANES):
+            total = splat(0.0)
+            for term in range(count):
+                total = fma(splat(weights[row, term]), load(rows, places[row * count + term] * width + at), total)
+            store(out, row * width + at, total)
+
+
 @helper
 def _rotate(
     out: Any, target: int, heads: Any, source: int, cos: Any, sin: Any, angle: int, gain: Any, epsilon: float

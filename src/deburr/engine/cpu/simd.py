@@ -69,6 +69,11 @@ def _add(builder: Any, left: Any, right: Any) -> Any:
     return builder.fadd(left, right)
 
 
+def _fma(builder: Any, *operands: Any) -> Any:
+    kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), operands)
+
+
 def _address(context: Any, builder: Any, array_type: Any, data: Any, offset: Any) -> Any:
     start = context.make_array(array_type)(context, builder, data).data
     lanes = _HALVES if array_type.dtype == types.uint16 else _FLOATS
@@ -130,11 +135,7 @@ def lane(typing: Any, value: Any, index: Any) -> Any:
 
 @intrinsic
 def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.fmuladd.v16f32"), args)
-
-    return vector(vector, vector, vector), emit
+    return vector(vector, vector, vector), lambda context, builder, signature, args: _fma(builder, *args)
 
 
 class _Pairs(ir.Type):
@@ -148,15 +149,17 @@ _PAIRS = _Pairs()
 
 
 @intrinsic
-def dot_pairs(typing: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Each lane holds two bfloat16; adds both products to the addend's lane. Needs AVX-512 BF16."""
+def dot(typing: Any, like: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`fma`. If `like` is an array of bfloat16, each lane holds two of those, and both products are added."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if like.dtype != types.uint16:
+            return _fma(builder, *args[1:])
         kind = ir.FunctionType(_FLOATS, [_FLOATS, _PAIRS, _PAIRS])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
-        return builder.call(function, [args[2], *(builder.bitcast(part, _PAIRS) for part in args[:2])])
+        return builder.call(function, [args[3], *(builder.bitcast(part, _PAIRS) for part in args[1:3])])
 
-    return vector(vector, vector, vector), emit
+    return vector(like, vector, vector, vector), emit
 
 
 @intrinsic
@@ -168,12 +171,11 @@ def transpose(typing: Any, target: Any, to: Any, to_stride: Any, source: Any, at
             return _address(context, builder, kind, data, builder.add(offset, builder.mul(step, step.type(row))))
 
         rows = [builder.load(address(source, args[3], args[4], args[5], row), align=1) for row in range(LANES)]
-        for _ in range(4):  # four perfect shuffles
-            rows = [
-                _shuffle(builder, rows[row], rows[row + 8], [half + i // 2 + i % 2 * LANES for i in range(LANES)])
-                for row in range(8)
-                for half in (0, 8)
-            ]
+        for bit in (1, 2, 4, 8):  # each swaps one bit of the row's number with that of the lane's
+            for row in (row for row in range(LANES) if not row & bit):
+                low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+                pair = rows[row], rows[row + bit]
+                rows[row], rows[row + bit] = (_shuffle(builder, *pair, [at + up for at in low]) for up in (0, bit))
         for row, value in enumerate(rows):
             builder.store(value, address(target, args[0], args[1], args[2], row), align=4)
         return context.get_dummy_value()

@@ -22,6 +22,7 @@ from deburr.model.loading import suppressed_tokens
 if TYPE_CHECKING:
     from deburr.engine.cpu.fusions import Fusions
 
+_WORTH_PACKING = 6  # passes: packing and unpacking cost about as much as it saves in five
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -44,6 +45,7 @@ class ModelCall:
             from deburr.engine.cpu import fusions
 
             self.fusions = fusions.Fusions(model)
+        self.may_pack = False
         self._on_onednn = on_onednn(model)
         self._invariance: Callable[[], AbstractContextManager[Any]] = nullcontext
         if self._on_onednn and not (self.fusions and all(map(self.fusions.covers, self.layers))):
@@ -68,6 +70,10 @@ class ModelCall:
             follow_torch_threads()
         with overridden(changes), torch.no_grad():
             yield
+
+    def packed(self, passes: int = _WORTH_PACKING) -> AbstractContextManager[None]:
+        """Inside a session: the weights in the order that is fastest for so many passes."""
+        return self.fusions.packed() if self.fusions and self.may_pack and passes >= _WORTH_PACKING else nullcontext()
 
     def unfused(self) -> AbstractContextManager[None]:
         """The modules' own forwards again, which autograd can follow."""

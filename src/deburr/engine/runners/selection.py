@@ -19,6 +19,7 @@ from deburr.engine.runners.hybrid import HybridRunner
 from deburr.engine.runners.packed import PackedRunner
 from deburr.engine.step import Feed, Unsupported
 from deburr.errors import InputError, NonFiniteError
+from deburr.model.residence import is_resident, owns_weights
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ def choose_runner(model: Any) -> tuple[Runner, Footprint]:
             refusals.append(f"the {runner.name} path failed on this model: {reason}")
             log.debug("The %s path cannot serve this model", runner.name, exc_info=True)
             continue
+        _try_packing(runner, tokens[0].tolist())
         if refusals:
             log.warning("The engine takes a slower way (its %s path), because %s", runner.name, refusals[0])
         else:
@@ -70,8 +72,7 @@ def choose_runner(model: Any) -> tuple[Runner, Footprint]:
 
 def candidates(model: Any) -> Iterator[Runner]:
     kinds = set(get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))[0])
-    resident = all(parameter.is_cpu for parameter in model.parameters())
-    fuse = resident and on_onednn(model) and not hasattr(model, "_hf_hook")
+    fuse = is_resident(model) and on_onednn(model)
     if kinds <= _ATTENTION:
         yield from [PackedRunner(ModelCall(model, fuse=True))] if fuse else []
         yield PackedRunner(ModelCall(model))
@@ -79,6 +80,21 @@ def candidates(model: Any) -> Iterator[Runner]:
         yield HybridRunner(ModelCall(model, fuse))
     yield GeneralRunner(ModelCall(model))
     yield CachelessRunner(ModelCall(model))
+
+
+def _try_packing(runner: Runner, tokens: list[int]) -> None:
+    """Packing must change no bit. It would if a module read another's weight, or two modules shared one."""
+    call = runner.call
+    if call.fusions is None or not owns_weights(call.model):
+        return
+
+    def probe() -> Tensor:
+        with runner.session(len(tokens)), call.packed():
+            lane = runner.open(len(tokens))
+            return torch.cat([runner.forward([Feed(lane, part, 1)]) for part in (tokens[:-1], tokens[-1:])])
+
+    expected, call.may_pack = probe(), True
+    call.may_pack = torch.equal(probe(), expected)
 
 
 def _continues_in_pieces(runner: Runner, tokens: list[int]) -> bool:
