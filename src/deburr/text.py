@@ -6,12 +6,13 @@ import unicodedata
 APOSTROPHES = "‘’‚‛ʼ´′"
 DASHES = "‐‑‒–—−"
 MARKUP = "*_~"
-_UNSPACED = r"\u2e80-\u9fff\u0e00-\u0eff"  # in these scripts each character counts as a word
-WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+(?:['’][^\W{_UNSPACED}]+)?")
+# In these scripts there are no spaces between words, so each character counts as one.
+UNSPACED = r"\u0e00-\u0eff\u0f00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff"
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+(?:['’][^\W{UNSPACED}]+)?")
 
 _INVISIBLE = "\u00ad\u200b\u200c\u200d\u2060\ufeff"
 _QUOTES = str.maketrans(dict.fromkeys(APOSTROPHES, "'") | dict.fromkeys("“”„", '"') | dict.fromkeys(_INVISIBLE, ""))
-_HYPHENS = str.maketrans(dict.fromkeys(DASHES, "-"))
+HYPHENS = str.maketrans(dict.fromkeys(DASHES, "-"))
 _UNMARKED = str.maketrans(dict.fromkeys(MARKUP, ""))
 _TICK_IN_A_WORD = re.compile(r"(?<=\w)`(?=\w)")
 _SPACES = re.compile(r"\s+")
@@ -21,7 +22,7 @@ def plain(text: str, dashes: bool = False) -> str:
     """With typewriter quotes and letters, and typewriter hyphens unless `dashes` stay."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.translate(_QUOTES))
-        text = text if dashes else text.translate(_HYPHENS)
+        text = text if dashes else text.translate(HYPHENS)
     return _TICK_IN_A_WORD.sub("'", text) if "`" in text else text
 
 

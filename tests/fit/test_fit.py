@@ -130,7 +130,7 @@ def test_rounds_make_the_habit_less_likely_and_repeat_exactly(finished, monkeypa
 def test_a_slip_ends_with_its_marker(bench, marker, reply, opens):
     engine, prompt = bench.model.engine, Prompt(Conversation.of("a"), [1, 7, 8])
     replies = Replies(engine, Markers([marker]), bench.task.conditions.decoding)
-    outcome = replies.judge(prompt, Reply(zoo.tokenizer().encode(reply), reply, "end"))
+    (outcome,) = replies.judge([prompt], [Reply(zoo.tokenizer().encode(reply), reply, "end")])
     (slip,) = slips_in(replies.answers, [prompt], [outcome])
     assert engine.decode(slip.tokens[3:]) == ("Sorry" if opens else reply.removesuffix(" Go"))
     assert slip.opens_reply == opens

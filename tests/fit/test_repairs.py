@@ -54,7 +54,7 @@ def prompt_of(engine, text):
 )
 def test_the_better_reply_says_the_same_without_the_habit(engine, marker, asked, reply, taught):
     replies, prompt = Replies(engine, Markers([marker]), USUAL), prompt_of(engine, asked)
-    outcome = replies.judge(prompt, Reply(engine.tokenizer.encode(reply), reply, "end"))
+    (outcome,) = replies.judge([prompt], [Reply(engine.tokenizer.encode(reply), reply, "end")])
     (slip,) = repaired_slips(engine, replies, [prompt], [outcome])
     assert engine.tokenizer.decode(slip.better.tokens[len(prompt.tokens) :]).startswith(taught)
     assert slip.tokens[: -slip.length] == slip.better.tokens[: -slip.better.length]

@@ -84,6 +84,8 @@ def _result_commands(command: Any) -> None:
     _sampling_flags(chat, "the study's")
     for sub in (export, rebuild):
         sub.add_argument("--to", type=Path, required=True, metavar="PATH")
+    for sub in (export, compare):
+        sub.add_argument("--config", dest="judges", type=Path, metavar="FILE", help="the study's, if it has a judge")
     for sub in (export, chat):
         sub.add_argument("--trial", type=int, metavar="N", help="default: the selected one")
     for sub in (export, rebuild, chat, compare):
@@ -94,15 +96,24 @@ def _result_commands(command: Any) -> None:
 def _engine_commands(command: Any) -> None:
     generate = command("generate", "generation", "Batched generation to JSON Lines.", "model")
     generate.add_argument("prompts", metavar="PROMPTS", type=Path)
-    generate.add_argument("--column", help="the column that holds the prompts")
-    generate.add_argument("--system-prompt", default="", metavar="TEXT", help="for rows that have none")
     generate.add_argument("--beams", type=_count, default=1, metavar="K")
     generate.add_argument("--batch-size", type=_count, metavar="N", help="a ceiling; default: planned per call")
     _sampling_flags(generate, "greedy")
     bench = command("bench", "generation", "Prefill and decode speed, and peak memory, per batch size.", "model")
     bench.add_argument("--batch-size", type=_count, nargs="+", action="extend", metavar="N", help="default: 1 8 32 128")
     bench.add_argument("--prompt-tokens", type=_count, default=64, metavar="N")
-    for sub, tokens in ((generate, 100), (bench, 32)):
+    scan = command("scan", "scanning", "Rank a model's over-used openers, closers, phrases and layouts.", "model")
+    scan.add_argument("prompts", nargs="?", metavar="PROMPTS", type=Path, help="default: a built-in varied set")
+    scan.add_argument("--replies", type=_count, default=300, metavar="N", help="how many to draw; default: 300")
+    scan.add_argument("--top", type=_count, default=10, metavar="N", help="how many habits; default: 10")
+    scan.add_argument("--language", default="en", metavar="CODE", help="of the replies; default: en")
+    scan.add_argument("--json", action="store_true")
+    scan.add_argument("--to", type=Path, metavar="RECIPE.toml", help="write a recipe that removes them")
+    _sampling_flags(scan, "0.7")
+    for sub, system in ((generate, ""), (scan, "You are a helpful assistant.")):
+        sub.add_argument("--column", help="the column that holds the prompts")
+        sub.add_argument("--system-prompt", default=system, metavar="TEXT", help="for rows that have none")
+    for sub, tokens in ((generate, 100), (bench, 32), (scan, 100)):
         sub.add_argument("--max-new-tokens", type=_count, default=tokens, metavar="N")
         sub.add_argument("--prefill-chunk", type=_count, metavar="N")
         sub.add_argument("--max-memory", metavar="SIZE", help='such as "6GB"')

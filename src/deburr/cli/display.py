@@ -146,7 +146,7 @@ def holdout_summary(holdout: Holdout) -> str:
             (f"Holdout{f' of {name}' * (len(holdout.habits) > 1)}, {rates.prompts} prompts", "", "95% interval"),
             ("original's rate", f"{holdout.baseline_rates[name]:.0%}", ""),
             row("rate", rates.rate, rates.rate_interval, ".0%"),
-            ("  with a marker", f"{rates.marker_rate:.0%}", ""),
+            ("  with the habit", f"{rates.marker_rate:.0%}", ""),
             ("  degenerate", f"{rates.degenerate_rate:.0%}", f"(the original: {rates.original_degenerate_rate:.0%})"),
             row(f"rate at {longer.max_new_tokens} tokens", late.rate, late.rate_interval, ".0%"),
         ]

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
 
 _WINDOW = 256  # prompts held at a time, which keeps memory flat for a file of any length
-_CPU_BATCH = 128  # a larger batch is no faster on a CPU
+CPU_BATCH = 128  # a larger batch is no faster on a CPU
 _WAIT_SECONDS = 300
 
 
-def _load(arguments: Namespace, planner: BatchPlanner) -> "Engine":
+def load_engine(arguments: Namespace, planner: BatchPlanner) -> "Engine":
     from deburr.engine import Engine
 
     options = {
@@ -37,7 +37,7 @@ def generate(arguments: Namespace) -> None:
         1 for _ in read_conversations(arguments.prompts, arguments.column)
     ):  # all of it, so a bad line fails first
         raise InputError(f"{arguments.prompts} has no prompts: it is empty")
-    engine = _load(arguments, planner)
+    engine = load_engine(arguments, planner)
     from deburr.data.chat import NO_TEMPLATE, require_room
     from deburr.engine.noise import Copies
 
@@ -54,7 +54,7 @@ def generate(arguments: Namespace) -> None:
 
     deque(encoded(), maxlen=0)
     if engine.device.type == "cpu" and planner.batch_size is None:
-        planner.batch_size = _CPU_BATCH
+        planner.batch_size = CPU_BATCH
     prompts, first, copies = encoded(), 0, Copies()
     while window := list(islice(prompts, max(_WINDOW, planner.batch_size or 0))):
         writer = _InOrder([text for text, _ in window], first)
@@ -86,11 +86,11 @@ class _InOrder:
 
 
 def bench(arguments: Namespace) -> None:
-    engine = _load(arguments, BatchPlanner(max_memory=arguments.max_memory))
+    engine = load_engine(arguments, BatchPlanner(max_memory=arguments.max_memory))
     from deburr.engine.speed import measure_speed
 
     row = "{:>10}  {:>16}  {:>15}  {:>14}".format
-    measure_speed(engine, 1, arguments.prompt_tokens, 2)  # compiles and packs, so that no row pays for it
+    measure_speed(engine, 1, arguments.prompt_tokens, 2)  # compiles, so that no row pays for it
     say(row("batch size", "prefill tokens/s", "decode tokens/s", "peak memory GB"))
     for size in arguments.batch_size or (1, 8, 32, 128):
         speed = measure_speed(engine, size, arguments.prompt_tokens, arguments.max_new_tokens)

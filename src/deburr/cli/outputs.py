@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deburr.cli.comparing import side_by_side
 from deburr.cli.display import summary
@@ -13,6 +14,9 @@ from deburr.cli.terminal import duration, say
 from deburr.errors import InputError
 from deburr.files import checksum
 from deburr.results import RESULT_FILE, Result
+
+if TYPE_CHECKING:
+    from deburr.config import Config
 
 
 def status(arguments: Namespace) -> None:
@@ -37,7 +41,9 @@ def compare(arguments: Namespace) -> None:
     numbers = [result.trial(number).number for number in dict.fromkeys(arguments.trial or result.front or [None])]
     from deburr.pipeline import evaluating
 
-    holdouts = evaluating.compare(arguments.output, numbers, arguments.model, arguments.trust_remote_code)
+    holdouts = evaluating.compare(
+        arguments.output, numbers, arguments.model, arguments.trust_remote_code, _config(arguments)
+    )
     as_json = {"trials": [{"number": number} | one.model_dump(mode="json") for number, one in holdouts.items()]}
     say(json.dumps(as_json, indent=1) if arguments.json else side_by_side(holdouts))
 
@@ -52,7 +58,7 @@ def export(arguments: Namespace) -> None:
     from deburr.pipeline import exporting
 
     options = {name: getattr(arguments, name) for name in ("format", "verify", "model", "trust_remote_code", "scale")}
-    manifest = exporting.export(arguments.output, arguments.to, trial.number, **options)
+    manifest = exporting.export(arguments.output, arguments.to, trial.number, **options, config=_config(arguments))
     verified = manifest.verification
     if manifest.holdout is not None:
         say("\n".join([manifest.holdout.headline, *(f"- {flag}" for flag in manifest.holdout.flags)]))
@@ -61,6 +67,12 @@ def export(arguments: Namespace) -> None:
     say(f"Wrote trial {trial.number} to {arguments.to}")
     if verified is not None:
         say(f"Reloaded, on the holdout: rate {verified.rate:.0%}, KL {verified.kl:.4f}")
+
+
+def _config(arguments: Namespace) -> "Config | None":
+    from deburr.config import Config
+
+    return arguments.judges and Config.from_file(arguments.judges)
 
 
 def _hash_ahead(files: list[Path]) -> None:

@@ -13,7 +13,7 @@ from deburr.errors import NothingToExport
 if TYPE_CHECKING:
     from deburr.pipeline.inspecting import MarkerUse
 
-_WEIGHTS_LISTED = 200
+_WEIGHTS_LISTED, _MARKERS_LISTED = 200, 40
 
 
 def run(arguments: Namespace) -> None:
@@ -44,7 +44,13 @@ def check(arguments: Namespace) -> None:
         "\n".join(f"  {name}" for name in edited[:_WEIGHTS_LISTED]) + "\n  ..." * (len(edited) > _WEIGHTS_LISTED) + "\n"
     )
     for name, uses in found.markers.items():
-        say(f"Markers of {name}, in {found.counts[f'{name}.search']} of the original's replies")
+        what = "The judge" if name in found.judged else "Markers"
+        say(f"{what} of {name}, in {found.counts[f'{name}.search']} of the original's replies")
+        if found.judged.get(name):
+            say(f"  Its pairs differ most in: {', '.join(found.judged[name])}")
+        if len(uses) > _MARKERS_LISTED:
+            say(f"  {sum(use.replies > 0 for use in uses):,} of {len(uses):,} matched. The commonest:")
+            uses = sorted(uses, key=lambda use: -use.replies)[:_MARKERS_LISTED]
         say(table([_marker_row(use) for use in uses]) + "\n")
     fit = f", {found.fit_bytes / 1e9:.1f} GB in the fit's largest step" if found.fit_bytes else ""
     rows = [
@@ -54,7 +60,7 @@ def check(arguments: Namespace) -> None:
         *(
             (
                 "Baseline rate" + f" of {name}" * (len(baseline.habits) > 1),
-                f"{rates.rate:.0%} ({rates.marker_rate:.0%} with a marker) of {rates.prompts} prompts",
+                f"{rates.rate:.0%} ({rates.marker_rate:.0%} with the habit) of {rates.prompts} prompts",
             )
             for name, rates in baseline.habits.items()
         ),

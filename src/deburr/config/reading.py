@@ -19,7 +19,7 @@ from deburr.files import read_text
 
 Settings = TypeVar("Settings", bound=BaseSettings)
 _MAX_BYTES = 10_000_000
-_SOURCE_KEYS = ("prompts", "fit", "search", "holdout")
+_SOURCE_KEYS = ("prompts", "fit", "search", "holdout", "pairs")
 
 
 def read_config(schema: type[Settings], path: Path, overrides: Mapping[str, Any]) -> Settings:
@@ -68,7 +68,11 @@ def _from_environment(schema: type[BaseSettings]) -> dict[str, Any]:
 
 def _typed(schema: type[BaseModel], key: str, value: Any) -> Any:
     """A flag's text stays text, for pydantic to convert, unless it spells out a list or a table."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")) or key.endswith(("prompt", "fix")):
+    if (
+        not isinstance(value, str)
+        or not value.lstrip().startswith(("[", "{"))
+        or key.endswith(("prompt", "fix", "question"))
+    ):
         return value
     try:
         return json.loads(value)
@@ -131,7 +135,8 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             if isinstance(value, dict | list):
                 anchor(value)
             elif isinstance(value, str) and (
-                key in ("path", "output", "offload_folder") or _is_local(key, value, folder)
+                key in ("path", "output", "offload_folder", "markers")
+                or (_is_local(key, value, folder) and not (key == "model" and "url" in table))
             ):
                 table[key] = str(folder / os.path.expanduser(value))
 
@@ -139,7 +144,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
 
 
 def _is_local(key: Any, value: str, folder: Path) -> bool:
-    if key == "scorer":
+    if key in ("scorer", "judge", "function"):
         return ".py:" in value
     return key in ("model", "dataset") and bool(value) and (value.startswith(".") or (folder / value).exists())
 

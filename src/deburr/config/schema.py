@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from deburr.batching.memory import parse_size
+from deburr.habits.lists import read_markers
 from deburr.habits.markers import Markers
 
 SPLITS = ("fit", "search", "holdout")
@@ -42,6 +44,19 @@ def _seconds(value: Any) -> Any:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]] if match else _not_a_boolean(value)
 
 
+def _listed(value: Any) -> Any:
+    return read_markers(Path(value).expanduser()) if isinstance(value, str | Path) else value
+
+
+def _without_secrets(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must start with http:// or https:// and a host, such as http://127.0.0.1:8080/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("must hold no password or query. Put a key in the variable that api_key_env names")
+    return parts.geturl().rstrip("/").removesuffix("/chat/completions")
+
+
 def _valid_markers(markers: tuple[str, ...]) -> tuple[str, ...]:
     if not markers:
         raise ValueError("needs at least one marker")
@@ -53,7 +68,7 @@ Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1)]
 Share = Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(ge=0, allow_inf_nan=False)]
 Size = Annotated[int, BeforeValidator(parse_size)]
-MarkerList = Annotated[tuple[str, ...], AfterValidator(_valid_markers)]
+MarkerList = Annotated[tuple[str, ...], BeforeValidator(_listed), AfterValidator(_valid_markers)]
 LocalPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.abspath(path.expanduser())))]
 
 
@@ -106,14 +121,64 @@ class PromptSet(Section):
         return {key: getattr(self, key) for key in ("prompts", *SPLITS) if getattr(self, key) is not None}
 
     def source_of(self, split: str) -> PromptSource:
-        return self.prompts or getattr(self, split)
+        return self.sources.get(split) or next(iter(self.sources.values()))
+
+
+class JudgeSpec(Section):
+    function: str | None = None
+    model: Annotated[str, Field(min_length=1)] | None = None
+    label: Annotated[str, Field(min_length=1)] | None = None
+    question: Annotated[str, Field(min_length=1)] | None = None
+    url: Annotated[str, AfterValidator(_without_secrets)] | None = None
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "DEBURR_JUDGE_API_KEY"
+    timeout: Annotated[Seconds, Field(gt=0)] = 60
+    retries: Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=0, le=20)] = 5
+    concurrency: Annotated[Count, Field(le=256)] = 4
+    max_tokens: Count = 16
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_function(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = {key for key in ("function", "model", "label", "question", "url") if getattr(self, key) is not None}
+        if given not in ({"function"}, {"model", "label"}, {"model", "question"}, {"url", "model", "question"}):
+            raise ValueError(
+                'must be "file.py:function", or a table with `model` and `label`, `model` and `question`, '
+                "or `url`, `model` and `question`"
+            )
+        if self.url is None and (
+            unused := self.model_fields_set - given - {"function", "model", "label", "question", "url"}
+        ):
+            raise ValueError(f"`{min(unused)}` goes with `url`")
+        return self
 
 
 class Target(PromptSet):
     name: Annotated[str, Field(pattern=r"^\w[\w -]*$")] | None = None
-    markers: MarkerList
+    markers: Annotated[MarkerList, NoDecode] = ()
+    judge: Annotated[JudgeSpec | None, NoDecode] = None
+    pairs: Source = None
     remove: Literal["wording", "behaviour"] = "wording"
     goal_rate: Share | None = None
+
+    @model_validator(mode="after")
+    def _one_or_three(self) -> Self:
+        if self.markers and self.judge:
+            raise ValueError("takes `markers` or a `judge`, not both")
+        if not (self.markers or self.judge or self.pairs):
+            raise ValueError("needs `markers`, a `judge` or `pairs`")
+        if self.pairs is None:
+            return super()._one_or_three()  # type: ignore[operator]
+        if super().sources:
+            raise ValueError(f"`pairs` brings its own prompts, so leave out `{min(super().sources)}`")
+        return self
+
+    @property
+    def sources(self) -> dict[str, PromptSource]:
+        return {"pairs": self.pairs} if self.pairs else super().sources
 
 
 class Keep(PromptSet):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deburr.data.conversation import Conversation
 from deburr.data.documents import read_json
-from deburr.data.rows import columns_to_read, conversations, unclear_column
+from deburr.data.rows import CONVERSATIONS, Item, Reader, columns_to_read, unclear_column
 from deburr.data.tables import Line, head_of, read_table
 from deburr.errors import InputError
 from deburr.files import read_lines, read_pieces, require_file
@@ -16,19 +16,23 @@ _UNREADABLE = ".xlsx .xls .ods .docx .pdf .rtf .yaml .yml .toml .xml .html .zip 
 
 
 def read_conversations(path: Path, column: str | None = None) -> Iterator[Conversation]:
+    return read_file(path, column, CONVERSATIONS)
+
+
+def read_file(path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
     suffix = path.suffix.lower()
     if suffix in _UNREADABLE.split():
         raise InputError(f"{path}: save it as text, CSV, TSV, JSON, JSON Lines or Parquet")
     if suffix in (".parquet", ".pq"):
-        return _parquet(path, column)
+        return _parquet(path, column, reader)
     require_file(path, MAX_FILE_BYTES)
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and _starts_as_json(path)):
-        return conversations(path, read_json(path, column), column)
+        return reader.items(path, read_json(path, column), column, None)
     head = head_of(path)
     if suffix in (".csv", ".tsv") or column is not None or _starts_as_table(head):
         names, rows = read_table(path, head, column)
-        return conversations(path, rows, column, names)
-    return conversations(path, ((f"{path}, line {n}", line) for n, line in enumerate(read_lines(path), 1)), None)
+        return reader.items(path, rows, column, names)
+    return reader.items(path, ((f"{path}, line {n}", line) for n, line in enumerate(read_lines(path), 1)), None, None)
 
 
 def _starts_as_json(path: Path) -> bool:
@@ -41,7 +45,7 @@ def _starts_as_table(head: list[Line]) -> bool:
     return headed or (len(head) > 1 and all(line.filled("\t") > 1 for line in head))
 
 
-def _parquet(path: Path, column: str | None) -> Iterator[Conversation]:
+def _parquet(path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
     import pyarrow
     from pyarrow import parquet
 
@@ -49,10 +53,10 @@ def _parquet(path: Path, column: str | None) -> Iterator[Conversation]:
     try:
         file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
         names = file.schema_arrow.names
-        wanted = columns_to_read(names, column)
+        wanted = columns_to_read(names, column, reader.also)
         if not wanted:
             raise unclear_column(path, names, column)
         rows = (row for batch in file.iter_batches(1024, columns=wanted) for row in batch.to_pylist())
-        yield from conversations(path, ((f"{path}, row {n}", row) for n, row in enumerate(rows, 1)), column, names)
+        yield from reader.items(path, ((f"{path}, row {n}", row) for n, row in enumerate(rows, 1)), column, names)
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None

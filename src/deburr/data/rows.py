@@ -1,16 +1,17 @@
 """From the rows of any table to conversations: which columns matter, and what they mean."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from deburr.data.conversation import Conversation, Turn, is_message
 from deburr.errors import InputError
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 Row = tuple[str, Any]  # where it stands, and a mapping of columns or the prompt itself
+Item = TypeVar("Item")
 
 _TEXT_COLUMNS = ("prompt", "prompts", "text", "question", "instruction", "input", "query", "goal", "messages")
 _CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
@@ -27,9 +28,9 @@ def names_prompts(header: str, column: str | None) -> bool:
     return plain_name(header) in ((*_TEXT_COLUMNS, *_CHAT_COLUMNS) if column is None else (plain_name(column),))
 
 
-def columns_to_read(names: Sequence[str], column: str | None) -> list[str]:
+def columns_to_read(names: Sequence[str], column: str | None, also: Sequence[str] = ()) -> list[str]:
     """For formats that can skip the rest."""
-    known = (*_SYSTEM_COLUMNS, *_INSTRUCTION_COLUMNS)
+    known = (*_SYSTEM_COLUMNS, *_INSTRUCTION_COLUMNS, *also)
     return [name for name in names if len(names) == 1 or names_prompts(name, column) or plain_name(name) in known]
 
 
@@ -62,6 +63,17 @@ def conversations(
 
 
 @dataclass(frozen=True)
+class Reader(Generic[Item]):
+    """What to make of a table's rows."""
+
+    items: Callable[[object, Iterable[Row], str | None, Sequence[str] | None], Iterator[Item]]
+    also: Sequence[str] = ()  # columns, beside those of a prompt
+
+
+CONVERSATIONS = Reader(conversations)
+
+
+@dataclass(frozen=True)
 class _Layout:
     column: str
 
@@ -89,8 +101,7 @@ class _Layout:
         if name not in cells:
             raise InputError(f"{where} has no column {self.column!r}")
         value = row.get(self.column, cells[name])
-        if name in _CHAT_COLUMNS and isinstance(value, str) and _is_list(value):
-            value = _parsed(where, value)
+        value = unspelt(where, value) if name in _CHAT_COLUMNS else value
         if name == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
             value = value[0]  # MT-Bench: its later turns follow up on answers that the file does not hold
         asked = _conversation(where, value)
@@ -117,9 +128,9 @@ def _is_list(value: Any) -> bool:
     return spelt or isinstance(value, list)
 
 
-def _parsed(where: str, text: str) -> Any:
+def unspelt(where: str, value: Any) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(value) if isinstance(value, str) and _is_list(value) else value
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where}: the conversation is not valid JSON: {error}") from None
 

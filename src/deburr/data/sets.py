@@ -27,14 +27,15 @@ def arrange(
     """`read` holds each source's conversations."""
     arranged, notes = {}, list[str]()
     for name, section in sets.items():
-        if section.prompts is None:
+        if len(section.sources) > 1:
             # Before the system prompts are added, since another of those does not make a prompt new.
             alone, dropped = held_out({name: Splits(*(read[f"{name}.{split}"] for split in section.sources))})
             splits, notes = alone[name], notes + dropped
         else:
-            rows, label = read[f"{name}.prompts"], f"{name}.prompts: {section.prompts.path or section.prompts.dataset}"
+            ((key, source),) = section.sources.items()
+            rows, label = read[f"{name}.{key}"], f"{name}.{key}: {source.path or source.dataset}"
             splits = split_by_seed(label, rows, seed, _KEEP_PARTS if name.startswith("keep.") else _PARTS)
-            if copies := len(rows) - len(list(splits)):
+            if (copies := len(rows) - len(list(splits))) and key != "pairs":  # a prompt may have many
                 notes.append(f"{copies} of the {len(rows)} prompts of {name} are copies of others, and were dropped.")
         systems = {split: section.source_of(split).system_prompt for split in vars(splits)}
         arranged[name] = Splits(

@@ -10,6 +10,7 @@ from yaml import YAMLError
 
 from deburr.changes import Judged
 from deburr.export.manifest import MANIFEST_FILE, Manifest, StoredHabit
+from deburr.habits.lists import abridged
 from deburr.model.source import ModelSource
 
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -48,7 +49,7 @@ Licence: that of the base model ({licence.get("license_name") or licence.get("li
 
 ## The habits
 
-A reply shows a habit if it contains any of its markers:
+A reply shows a habit if it contains any of its markers, or if its judge says so:
 
 {_listing(manifest.habits)}
 {_ancestors(manifest)}
@@ -124,7 +125,10 @@ def _verdict(manifest: Manifest) -> str:
 
 
 def _listing(habits: Sequence[StoredHabit]) -> str:
-    markers = {f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": habit.markers for habit in habits}
+    markers = {
+        f"{habit.name} ({'to keep' if habit.stays else 'to remove'})": abridged(habit.markers or habit.judged_by)
+        for habit in habits
+    }
     listing = json.dumps(markers, ensure_ascii=False, indent=1)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
     return f"{fence}json\n{listing}\n{fence}"

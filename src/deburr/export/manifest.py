@@ -33,6 +33,7 @@ class StoredProjection(BaseModel):
 class StoredHabit(BaseModel):
     name: str
     markers: list[str]
+    judged_by: list[str] = []  # if it has no markers
     stays: bool = False
     goal: float | None  # format 1 did not record it
     baseline_rate: float

@@ -17,11 +17,14 @@ from deburr.edit.space import Fit, Space, Taught
 from deburr.engine import Engine
 from deburr.errors import NonFiniteError
 from deburr.fit.gradients import Gradients
-from deburr.fit.lessons import GROUP, tutor_for
+from deburr.fit.judged import JudgedTutor
+from deburr.fit.lessons import GROUP, Tutor, WordingTutor
+from deburr.fit.long_lists import ListTutor
 from deburr.fit.losses import Aims, Term, still
 from deburr.fit.material import Held, held_passages
 from deburr.fit.state import FitState
-from deburr.habits.habit import Task
+from deburr.habits.habit import Habit, Task
+from deburr.habits.markers import Markers
 from deburr.measure.passages import Original
 from deburr.measure.slips import margin
 from deburr.measure.variation import Variation
@@ -42,7 +45,7 @@ class Fitter:
         self._engine, self._writers, self._space, self._original = engine, writers, space, original
         self._seed, self._steps = task.conditions.decoding.seed, space.settings.fit_steps or 0
         self._variation, self._gradients = Variation(engine, task, "fit"), Gradients(engine, writers, space)
-        self._tutors = {habit.name: tutor_for(self._variation, habit) for habit in task.targets}
+        self._tutors = {habit.name: _tutor_for(self._variation, habit) for habit in task.targets}
         self._round = _WORDING_ROUND if any(habit.keeps_meaning for habit in task.targets) else _BEHAVIOUR_ROUND
         self.rounds = -(-self._steps // self._round)
 
@@ -125,6 +128,14 @@ class Fitter:
             *terms,
             *map(still, (divergence.passages[index] for index in held), divergence.reference(held), weights),
         ]
+
+
+def _tutor_for(variation: Variation, habit: Habit) -> Tutor:
+    if habit.pairs or not isinstance(habit.detector, Markers):
+        return JudgedTutor(variation, habit)
+    if habit.detector.is_long_list:
+        return ListTutor(variation, habit)
+    return (WordingTutor if habit.keeps_meaning else Tutor)(variation, habit)
 
 
 def _falling(steps: int) -> list[float]:

@@ -33,12 +33,13 @@ class Tutor:
     variation: Variation
     habit: Habit
     samples: ClassVar[int] = 256  # of the original's replies
+    whole: ClassVar[bool] = False
 
     def first(self, chance: random.Random) -> Lesson:
         original, tokens = Subject(self.variation.engine), self.variation.task.conditions.max_new_tokens
         for attempt, count in enumerate((self.samples, _LAST_RESORT)):
             lesson = self._gather(original, count, tokens, -attempt, chance)
-            if lesson.slips:
+            if lesson.slips or lesson.examples or lesson.replies:
                 return lesson
         raise InputError(
             f"no reply to the fit prompts of {set_name(self.habit.name)} shows the behaviour, so there is nothing to "
@@ -47,10 +48,11 @@ class Tutor:
 
     def with_survivors(self, lesson: Lesson, edited: Subject, number: int, chance: random.Random) -> Lesson:
         tokens = self.variation.task.conditions.max_new_tokens
-        if sum(slip.opens_reply for slip in lesson.slips) > 0.8 * len(lesson.slips):
+        if self.habit.detector.instant and sum(slip.opens_reply for slip in lesson.slips) > 0.8 * len(lesson.slips):
             tokens = min(tokens, _OPENING + TAUGHT * self.habit.keeps_meaning)
         found = self._gather(edited, _LATER_SAMPLES, tokens, number, chance)
-        return replace(lesson, survivors=lesson.survivors + found.slips)
+        survivors, examples = lesson.survivors + found.slips, lesson.examples + found.examples
+        return replace(lesson, survivors=survivors, examples=examples, replies=lesson.replies + found.replies)
 
     def terms(self, lesson: Lesson, aims: Aims, chance: random.Random) -> list[Term]:
         slips = chance.sample(lesson.survivors, min(len(lesson.survivors) // 2, GROUP // 2))
@@ -59,17 +61,20 @@ class Tutor:
 
     @cached_property
     def _replies(self) -> Replies:
-        """Greedy replies are too few and too alike to teach a wording from."""
+        """Greedy replies are too few and too alike to learn from what to say instead."""
         decoding = self.variation.task.conditions.decoding
         return Replies(
-            self.variation.engine, self.habit.detector, decoding.sampled if self.habit.keeps_meaning else decoding
+            self.variation.engine, self.habit.detector, decoding if type(self) is Tutor else decoding.sampled
         )
 
     def _gather(self, subject: Subject, count: int, tokens: int, batch: int, chance: random.Random) -> Lesson:
-        prompts, after = self.variation.prompts(self.habit, count, chance), _PAST_THE_MARKER * self.habit.keeps_meaning
+        prompts, after = self._prompts(count, chance), _PAST_THE_MARKER * self.habit.keeps_meaning
         samples = [batch * _LAST_RESORT + row for row in range(len(prompts))]
-        outcomes = self._replies.draw(subject, prompts, tokens, after=after, samples=samples, key="fit replies")
+        outcomes = self._replies.draw(subject, prompts, tokens, self.whole, after, samples=samples, key="fit replies")
         return self._lesson(prompts, outcomes, chance)
+
+    def _prompts(self, count: int, chance: random.Random) -> list[Prompt]:
+        return self.variation.prompts(self.habit, count, chance)
 
     def _lesson(self, prompts: list[Prompt], outcomes: list[Outcome], chance: random.Random) -> Lesson:
         return Lesson(slips_in(self._replies.answers, prompts, outcomes))
@@ -101,7 +106,3 @@ class WordingTutor(Tutor):
         unmarked = unmarked_phrases(engine, replies, prompts, outcomes, slips, chance) if slips else []
         sentences = [len(sentence_starts(outcome.answer)) for outcome in outcomes if outcome.failure is None]
         return Lesson(slips, [], unmarked, fmean(sentences or [1]))
-
-
-def tutor_for(variation: Variation, habit: Habit) -> Tutor:
-    return (WordingTutor if habit.keeps_meaning else Tutor)(variation, habit)

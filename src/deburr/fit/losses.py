@@ -10,6 +10,8 @@ from torch.nn.functional import softplus
 from deburr.engine.logits import kl_divergence
 from deburr.measure.passages import Passage, Phrase, Slip
 
+_SATURATION = 0.25  # for each nat that a whole reply has moved
+_BAN = 4.0  # the weight of the banned tokens' probability
 _FADING = 0.92  # each taught token counts this much less than the one before
 
 
@@ -43,6 +45,29 @@ def taught(phrase: Phrase, temperature: float, weight: float = 1.0) -> Term:
         return -(weights * phrase.logprobs(logits / temperature)).sum()
 
     return Term(phrase.passage, loss)
+
+
+def preferred(phrase: Phrase, original: float, temperature: float, sign: int) -> Term:
+    """Makes a whole reply likelier than the original found it, or less so. The push fades as it succeeds, as in KTO."""
+
+    def loss(logits: Tensor) -> Tensor:
+        gain = phrase.logprobs(logits / temperature).sum() - original
+        return softplus(-sign * _SATURATION * gain) / _SATURATION
+
+    return Term(phrase.passage, loss)
+
+
+def avoiding(passage: Passage, reference: Tensor, banned: Tensor, weight: float) -> Term:
+    """The original's distributions without the banned tokens, given as rows and tokens, and otherwise as they were."""
+
+    def loss(logits: Tensor) -> Tensor:
+        where = tuple(banned.to(logits.device))
+        allowed = reference.index_put(where, reference.new_tensor(-torch.inf))
+        logprobs = logits.float().log_softmax(-1)
+        # KL alone hardly minds the last few percent that a banned token keeps.
+        return weight * (kl_divergence(allowed, logits).sum() + _BAN * logprobs[where].exp().sum())
+
+    return Term(passage, loss)
 
 
 def still(passage: Passage, reference: Tensor, weight: float) -> Term:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from deburr.data.encoded import Prompt
 from deburr.engine import Engine
 from deburr.habits.clauses import closes_sentence, cuts_around, sentence_starts, without
+from deburr.habits.finding import Span
 from deburr.measure.passages import Phrase, Slip, unzipped
 from deburr.measure.replies import Outcome, Replies
 from deburr.measure.slips import slips_in
@@ -19,7 +20,7 @@ _DEAREST = 16.0  # past this cost no cut will do, and the model picks another wo
 
 
 @dataclass(frozen=True)
-class _Text:
+class Text:
     """An answer in the tokenizer's own tokens, which a sampled reply need not use."""
 
     engine: Engine
@@ -27,10 +28,10 @@ class _Text:
     ends: bool
 
     @classmethod
-    def of(cls, replies: Replies, engine: Engine, prompt: Prompt, outcome: Outcome) -> "_Text":
+    def of(cls, replies: Replies, engine: Engine, prompt: Prompt, outcome: Outcome) -> "Text":
         reply = outcome.reply
         first = replies.answers.start(replies.answers.opened_by(prompt.tokens), reply.tokens) or 0
-        return cls(engine, prompt.tokens + reply.tokens[:first], reply.finish == "end")
+        return cls(engine, prompt.tokens + reply.tokens[:first], reply.finish == "end" or _cut_off(replies, outcome))
 
     def tokens(self, text: str, whole: bool = True) -> list[int]:
         end = [self.engine.turn_end] if whole and self.ends and self.engine.turn_end is not None else []
@@ -39,7 +40,7 @@ class _Text:
 
     def at(self, tokens: list[int], before: str) -> int:
         """Where the tokens go on after that text."""
-        return _parting(tokens, self.tokens(before, whole=False))
+        return parting_of(tokens, self.tokens(before, whole=False))
 
 
 @dataclass(frozen=True)
@@ -88,40 +89,38 @@ def unmarked_phrases(
     phrases = []
     for prompt, outcome in zip(prompts, outcomes):
         if outcome.failure is None:
-            text, answer = _Text.of(replies, engine, prompt, outcome), outcome.answer
+            text, answer = Text.of(replies, engine, prompt, outcome), outcome.answer
             starts = [0] if chance.choice(slips).opens_reply else sentence_starts(answer)[1:] or [0]
             tokens = text.tokens(answer)
-            phrases.append(_phrase(tokens, text.at(tokens, answer[: chance.choice(starts)].rstrip()), TAUGHT))
+            phrases.append(phrase_of(tokens, text.at(tokens, answer[: chance.choice(starts)].rstrip()), TAUGHT))
     return [phrase for phrase in phrases if phrase.length]
 
 
 def _cuts(engine: Engine, replies: Replies, prompt: Prompt, outcome: Outcome) -> list[_Cut]:
-    text, answer, span = _Text.of(replies, engine, prompt, outcome), outcome.answer, outcome.finding.spans[0]
+    text, answer, span = Text.of(replies, engine, prompt, outcome), outcome.answer, outcome.finding.spans[0]
     old, cuts = text.tokens(answer), []
     later = sentence_starts(answer)[1:]
+
+    def marked(text: str) -> Sequence[Span]:
+        return replies.detector.find("", text).spans if replies.detector.instant else ()
+
     # Only as far as it takes to match. Further words are unlikely anyway, and would make the whole phrase look so.
-    ends = (
-        end
-        for end in range(span[0] + 1, span[1])
-        if replies.detector.find(prompt.conversation.prompt, answer[:end]).shown
-    )
+    ends = (end for end in range(span[0] + 1, span[1]) if marked(answer[:end]))
     marker_end = len(text.tokens(answer[: next(ends, span[1])].rstrip(), whole=False))
-    for start, end in cuts_around(answer, span):
+    for start, end in [span] if _cut_off(replies, outcome) else cuts_around(answer, span):
         repaired = without(answer, (start, end))
         new = text.tokens(repaired)
-        joined, parting = text.at(new, answer[:start].rstrip()), _parting(old, new)
-        better, join = _phrase(new, parting, TAUGHT), _phrase(new, joined, _JUDGED)
+        joined, parting = text.at(new, answer[:start].rstrip()), parting_of(old, new)
+        better, join = phrase_of(new, parting, TAUGHT), phrase_of(new, joined, _JUDGED)
         unjoined, pushed = (
-            _phrase(old, text.at(old, answer[:end].rstrip()), _JUDGED),
+            phrase_of(old, text.at(old, answer[:end].rstrip()), _JUDGED),
             min(_PUSHED, marker_end - parting),
         )
         taught = len(engine.decode(better.tokens[len(text.context) :]))
-        still_marked = any(
-            begin < taught for begin, _ in replies.detector.find(prompt.conversation.prompt, repaired).spans
-        )
+        still_marked = any(begin < taught for begin, _ in marked(repaired))
         if repaired and not still_marked and pushed > 0 and all(one.length for one in (better, join, unjoined)):
             slip = Slip(
-                **vars(_phrase(old, parting, pushed)),
+                **vars(phrase_of(old, parting, pushed)),
                 opens_reply=start == 0,
                 better=better,
                 opens_sentence=start in later,
@@ -130,9 +129,14 @@ def _cuts(engine: Engine, replies: Replies, prompt: Prompt, outcome: Outcome) ->
     return cuts
 
 
-def _phrase(tokens: list[int], start: int, length: int) -> Phrase:
+def _cut_off(replies: Replies, outcome: Outcome) -> bool:
+    """Whether a judge passed the reply once it ended sooner."""
+    return not replies.detector.instant and any(not outcome.answer[end:].strip() for _, end in outcome.finding.spans)
+
+
+def phrase_of(tokens: list[int], start: int, length: int) -> Phrase:
     return Phrase(tokens[: start + length], len(tokens[start : start + length]))
 
 
-def _parting(left: list[int], right: list[int]) -> int:
+def parting_of(left: list[int], right: list[int]) -> int:
     return len(os.path.commonprefix([left, right]))

@@ -17,6 +17,10 @@ def sentence_starts(text: str) -> list[int]:
     return sorted({0, *(_skip_space(text, match.end()) for match in _SENTENCE.finditer(text))})
 
 
+def clause_starts(text: str) -> list[int]:
+    return [_skip_space(text, match.end()) for match in _CLAUSE.finditer(text)]
+
+
 def closes_sentence(text: str, span: Span) -> bool:
     start, end = _trimmed(text, span)
     return any(start < match.end() <= end for match in _SENTENCE.finditer(text))

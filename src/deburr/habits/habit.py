@@ -1,8 +1,10 @@
 """What a study is asked to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deburr.data.encoded import Prompt
+from deburr.data.pairs import Pair
 from deburr.data.splits import Splits
 from deburr.decoding import Decoding
 from deburr.habits.finding import Detector
@@ -16,6 +18,7 @@ class Habit:
     goal: float  # the most that its rate may be, or the least if it stays
     stays: bool = False  # as a [[keep]] table's does
     keeps_meaning: bool = False  # only its wording is to go
+    pairs: Sequence[Pair] = ()  # of its fit prompts
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Task:
     @property
     def keeps(self) -> list[Habit]:
         return [habit for habit in self.habits if habit.stays]
+
+    def opens_with_habit(self, beginning: str) -> bool:
+        """A judge is not asked about a few words."""
+        return any(habit.detector.instant and habit.detector.find("", beginning).shown for habit in self.targets)
 
     @property
     def goals(self) -> dict[str, float]:

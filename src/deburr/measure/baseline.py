@@ -73,9 +73,10 @@ def _require_stopped(engine: Engine, outcomes: Sequence[Outcome]) -> None:
 
 def _require_shown(habit: Habit, outcomes: Sequence[Outcome]) -> None:
     found, table = rates(outcomes), set_name(habit.name)
+    sign, key = ("contain a marker", f"{table}.markers") if habit.detector.instant else ("are judged to", "the judge")
     if found.marker_rate <= min(_RARE, habit.goal):
         raise InputError(
             f"the {table} prompts do not show the behaviour: {found.marker_rate:.0%} of {found.prompts} replies "
-            f"contain a marker, so there is nothing to remove. Check {table}.markers and the prompts. "
+            f"{sign}, so there is nothing to remove. Check {key} and the prompts. "
             f"The first reply was {outcomes[0].answer[:200]!r}"
         )

@@ -13,11 +13,11 @@ from statistics import median
 from deburr.changes import ASKED, CONTENT_LOST, LOOPS, PHRASE_ROSE, REPLY_LENGTH, Change, Example
 from deburr.data.conversation import Conversation
 from deburr.habits.clauses import unmarked_pieces
-from deburr.habits.finding import Detector, Span
+from deburr.habits.finding import Detector, Exchange, Span
+from deburr.habits.phrases import LAYOUTS, phrases_in
 from deburr.measure.degeneracy import flaw
 from deburr.measure.intervals import chance_of_split
 from deburr.measure.passages import Answer
-from deburr.measure.phrases import LAYOUTS, phrases_in
 from deburr.text import WORD, normalise
 
 _CHANCE = 0.001  # for one figure; a holdout has about fifty
@@ -57,7 +57,9 @@ class Comparison:
 
     def where_asked(self) -> Change:
         """For prompts that ask for the habit."""
-        before, after = ({row for row, spans in enumerate(side) if spans} for side in self._spans)
+        (detector,) = self.detectors
+        found = (detector.find_all(self._exchanges(side)) for side in (self.before, self.after))
+        before, after = ({row for row, one in enumerate(side) if one.shown} for side in found)
         flagged = len(after) < ASKED_KEPT * len(before) and _chance(before, after) < _ASKED_CHANCE
         return self._shares(ASKED, before, after, flagged)
 
@@ -166,14 +168,18 @@ class Comparison:
         rows = self._phrases[0].get((word,), ())
         return any(all(word not in normalise(turn.content) for turn in self.conversations[row].turns) for row in rows)
 
+    def _exchanges(self, side: Sequence[Answer]) -> list[Exchange]:
+        return [(asked.prompt, answer.text) for asked, answer in zip(self.conversations, side)]
+
     @cached_property
     def _spans(self) -> list[list[list[Span]]]:
         """By side and row."""
 
-        def spans(conversation: Conversation, answer: Answer) -> list[Span]:
-            return sorted(span for one in self.detectors for span in one.find(conversation.prompt, answer.text).spans)
+        def spans(side: Sequence[Answer]) -> list[list[Span]]:
+            found = [detector.locate_all(self._exchanges(side)) for detector in self.detectors]
+            return [sorted(span for one in found for span in one[row].spans) for row in range(len(side))]
 
-        return [list(map(spans, self.conversations, side)) for side in (self.before, self.after)]
+        return [spans(self.before), spans(self.after)]
 
     @cached_property
     def _phrases(self) -> list[dict[Phrase, set[int]]]:

@@ -5,9 +5,9 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from deburr.text import normalise
+from deburr.text import UNSPACED, normalise
 
-_WORD = re.compile(r"[\u2e80-\u9fff\u0e00-\u0eff]|[^\W\u2e80-\u9fff\u0e00-\u0eff]+")  # unspaced scripts: by character
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _ITEM_NUMBER = re.compile(r"^\s*\d+[.)] (?=\S)", re.MULTILINE)  # a list can loop while its numbers rise
 _STUTTER = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
 _STUTTER_LENGTH = 40

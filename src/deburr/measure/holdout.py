@@ -6,7 +6,7 @@ from functools import cached_property
 
 from deburr.changes import Example, verdict_on
 from deburr.config import set_name
-from deburr.data.encoded import Prompt, tokens_of
+from deburr.data.encoded import tokens_of
 from deburr.edit.live import Subject
 from deburr.engine import Engine, Reply
 from deburr.habits.habit import Habit, Task
@@ -15,7 +15,7 @@ from deburr.measure.divergence import Divergence
 from deburr.measure.evaluation import Evaluation, Outcomes, mean_kl
 from deburr.measure.intervals import standard_errors_above
 from deburr.measure.passages import Asking
-from deburr.measure.replies import Outcome, flaws_in, rates, with_copies_failed
+from deburr.measure.replies import Outcome, exchanges, flaws_in, rates, with_copies_failed
 from deburr.measure.scorers import Scorer
 from deburr.measure.verdict import Jury
 from deburr.results import Holdout, Longer, Scores, Trial, by_habit
@@ -55,12 +55,8 @@ class Examiner:
             kl=mean_kl(longer_kl),
             kl_tokens=max(map(len, longer_kl)),
         )
-        shown = {
-            h.name: [
-                h.detector.find(p.conversation.prompt, one.text).shown for p, one in zip(h.prompts.holdout, own[h.name])
-            ]
-            for h in task.targets
-        }
+        asked = {h.name: exchanges(h.prompts.holdout, (one.text for one in own[h.name])) for h in task.targets}
+        shown = {h.name: [found.shown for found in h.detector.find_all(asked[h.name])] for h in task.targets}
         baseline_rates = {name: sum(found) / len(found) for name, found in shown.items()}
         return Holdout(
             verdict=verdict_on(changes),
@@ -86,12 +82,11 @@ class Examiner:
             self._task.conditions.max_new_tokens,
         )
 
-        def cut(prompt: Prompt, outcome: Outcome) -> Outcome:
+        def cut(outcome: Outcome) -> Reply:
             tokens = outcome.reply.tokens[:usual]
-            shorter = Reply(tokens, self._original.decode(tokens), "length")
-            return outcome if len(tokens) < usual else replies.judge(prompt, shorter)
+            return outcome.reply if len(tokens) < usual else Reply(tokens, self._original.decode(tokens), "length")
 
-        short = with_copies_failed(tokens_of(prompts), list(map(cut, prompts, long)))
+        short = with_copies_failed(tokens_of(prompts), replies.judge(prompts, list(map(cut, long))))
         short = self._evaluation.checked_for_nonsense(habit, short)
         return short, [
             replace(late, failure=late.failure or (None if early.failure == "empty" else early.failure))

@@ -1,6 +1,6 @@
 """Which replies show a habit, and which avoid it only by being broken."""
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from deburr.data.encoded import Prompt, tokens_of
 from deburr.decoding import Decoding
 from deburr.edit.live import Subject
 from deburr.engine import Engine, Reply
-from deburr.habits.finding import Detector, Finding
+from deburr.habits.finding import Detector, Exchange, Finding
 from deburr.measure.answers import Answers
 from deburr.measure.degeneracy import copies, flaw
 from deburr.measure.intervals import rate_interval
@@ -79,22 +79,34 @@ class Replies:
             return due and self.detector.certain_in(self.answers.text(opened[index], reply[:seen]))
 
         def on_reply(index: int, reply: Reply) -> None:
-            outcomes[index] = self.judge(prompts[index], reply)
+            outcomes[index] = self.judge([prompts[index]], [reply])[0]
             if outcomes[index].failure is not None and enough(outcomes.values()):
                 raise _Enough
 
+        if not self.detector.instant:  # a judge takes them all at once
+            drawn = subject.generate(tokens_of(prompts), tokens, self.decoding, **options)
+            return dict(enumerate(self.judge(prompts, drawn)))
         with suppress(_Enough):
             subject.generate(tokens_of(prompts), tokens, self.decoding, decided=decided, on_reply=on_reply, **options)
         return dict(sorted(outcomes.items()))
 
-    def judge(self, prompt: Prompt, reply: Reply) -> Outcome:
-        answer = self.answers.text(self.answers.opened_by(prompt.tokens), reply.tokens)
-        return judged(self.detector, prompt, reply, answer)
+    def judge(self, prompts: Sequence[Prompt], replies: Sequence[Reply]) -> list[Outcome]:
+        answers = [self.answers.text(self.answers.opened_by(p.tokens), one.tokens) for p, one in zip(prompts, replies)]
+        findings = self.detector.find_all(exchanges(prompts, answers))
+        return [
+            Outcome(reply, answer, MARKED if finding.shown else flaw(answer), finding)
+            for reply, answer, finding in zip(replies, answers, findings)
+        ]
 
 
-def judged(detector: Detector, prompt: Prompt, reply: Reply, answer: str) -> Outcome:
-    finding = detector.find(prompt.conversation.prompt, answer)
-    return Outcome(reply, answer, MARKED if finding.shown else flaw(answer), finding)
+def exchanges(prompts: Sequence[Prompt], answers: Iterable[str]) -> list[Exchange]:
+    return [(prompt.conversation.prompt, answer) for prompt, answer in zip(prompts, answers)]
+
+
+def with_spans(detector: Detector, prompts: Sequence[Prompt], outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """A judge has to be asked again to tell where a habit is."""
+    findings = detector.locate_all(exchanges(prompts, (outcome.answer for outcome in outcomes)))
+    return [replace(outcome, finding=finding) for outcome, finding in zip(outcomes, findings)]
 
 
 def failures(outcomes: Collection[Outcome], own_flaws: int = 0) -> int:

@@ -37,7 +37,8 @@ def find_asking(engine: Engine, task: Task, habit: Habit, outcomes: Sequence[Out
         kind: asked_prompts(engine, task, Asking([kind], words), task.neutral.fit, _TRIED, chance) for kind in kinds
     }
     replies = Replies(engine, habit.detector, task.conditions.decoding)
-    prompts, tokens = [one for some in tried.values() for one in some], min(_TOKENS, task.conditions.max_new_tokens)
+    prompts, tokens = [one for some in tried.values() for one in some], task.conditions.max_new_tokens
+    tokens = min(_TOKENS, tokens) if habit.detector.instant else tokens
     shown = (outcome.finding.shown for outcome in replies.draw(Subject(engine), prompts, tokens, key="requests"))
     rates = {kind: sum(next(shown) for _ in some) / max(len(some), 1) for kind, some in tried.items()}
     bar = max(_AT_LEAST, median(rates.values()) + _ABOVE_THE_REST)

@@ -58,7 +58,8 @@ class Variation:
         outcomes = replies.draw(Subject(self.engine), prompts, conditions.max_new_tokens, key="probes")
         shown = [(prompt, len(one.reply.tokens)) for prompt, one in zip(prompts, outcomes) if one.finding.shown]
         reach = sorted(length for _, length in shown) or [0]
-        tokens = min(reach[int(_REACHED * len(reach))] + _PAST_THE_HABIT, conditions.max_new_tokens)
+        needed = reach[int(_REACHED * len(reach))] + _PAST_THE_HABIT
+        tokens = min(needed, conditions.max_new_tokens) if habit.detector.instant else conditions.max_new_tokens
         asked = self.asked(habit, asking, _ASKED_PROBES, chance) if asking else []
         return Probes(
             [prompt for prompt, _ in shown],
@@ -90,9 +91,9 @@ class Variation:
         if self.split == "fit":
             general += [requesting(one, chance.choice(kinds), (), chance) for one in general[::_REQUEST_EVERY]]
         prompts = self.elsewhere(general, chance)
-        return [
-            passage for prompt, passage in zip(prompts, self._passages(prompts)) if not self._shows(prompt, passage)
-        ]
+        passages = self._passages(prompts)
+        openings = (self.engine.decode(one.tokens[len(prompt.tokens) :]) for prompt, one in zip(prompts, passages))
+        return [one for one, opening in zip(passages, openings) if not self.task.opens_with_habit(opening)]
 
     def _passages(self, prompts: Sequence[Prompt]) -> list[Passage]:
         conditions = self.task.conditions
@@ -127,7 +128,3 @@ class Variation:
         later = SPLITS[SPLITS.index(self.split) + 1 :]
         taken = {identity(prompt.conversation)[-1] for splits in sets for split in later for prompt in splits[split]}
         return [one for one in conversations if identity(one)[-1] not in taken]
-
-    def _shows(self, prompt: Prompt, passage: Passage) -> bool:
-        reply = self.engine.decode(passage.tokens[len(prompt.tokens) :])
-        return any(habit.detector.find(prompt.conversation.prompt, reply).shown for habit in self.task.targets)

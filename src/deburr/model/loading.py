@@ -27,7 +27,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 
 
 @contextmanager
-def _explained(source: ModelSource, what: str) -> Iterator[None]:
+def explained(source: ModelSource, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -44,12 +44,12 @@ def _explained(source: ModelSource, what: str) -> Iterator[None]:
 
 
 def load_config(source: ModelSource, trust_remote_code: bool = False) -> Any:
-    with _explained(source, "config"):
+    with explained(source, "config"):
         return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
-    with _explained(source, "tokenizer"):
+    with explained(source, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=trust_remote_code, mistral_format=False
         )
@@ -77,7 +77,7 @@ def load_model(
     config = load_config(source, trust_remote_code)
     if config.is_encoder_decoder:
         raise InputError(f"model {source.name} is an encoder-decoder; deburr edits decoder-only models")
-    device = _own_device()
+    device = own_device()
     if device_map is None:
         device_map = "auto" if max_memory or (device.type != "cpu" and device.index is None) else {"": device}
     on_cpu = device.type == "cpu" or device_map == "cpu"
@@ -92,7 +92,7 @@ def load_model(
     for choice in [dtype] if dtype != "auto" else _fast_dtypes(config, on_cpu):
         if quantize:
             options["quantization_config"] = _quantization(quantize, getattr(torch, choice))
-        with _explained(source, "weights"):
+        with explained(source, "weights"):
             model, report = _auto_class(config).from_pretrained(
                 folder,
                 config=_dequantising(config),
@@ -147,7 +147,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
     return PeftModel.from_pretrained(model, folder).get_base_model()
 
 
-def _own_device() -> torch.device:
+def own_device() -> torch.device:
     """Under `accelerate launch` each process takes one GPU; alone, a process may use them all."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:

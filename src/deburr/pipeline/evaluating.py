@@ -37,7 +37,7 @@ def evaluate(config: Config, candidate: str, tasks: Tasks | None = None) -> tupl
         or other.footprint.per_logits_row != original.footprint.per_logits_row
     ):
         raise InputError(f"model {candidate} has another vocabulary than {config.model}, so they cannot be compared")
-    task = inputs.definition.task(prompts, config.goals)
+    task = inputs.task(prompts)
     evaluation = Evaluation(original, task, "search")
     asking = {
         h.name: find_asking(original, task, h, evaluation.draw(Subject(original), h, whole=True)) for h in task.targets
@@ -49,10 +49,14 @@ def evaluate(config: Config, candidate: str, tasks: Tasks | None = None) -> tupl
 
 
 def compare(
-    output: Path, numbers: Sequence[int], model_name: str | None = None, trust_remote_code: bool = False
+    output: Path,
+    numbers: Sequence[int],
+    model_name: str | None = None,
+    trust_remote_code: bool = False,
+    config: Config | None = None,
 ) -> dict[int, Holdout]:
     """Each trial's holdout. It is stored with the study, unless the user's scorers would be missing from it."""
-    study = SavedStudy.read(output)
+    study = SavedStudy.read(output, config)
     trials, model = [study.result.trial(number) for number in numbers], study.model(model_name, trust_remote_code)
     examiner, holdouts = cache(partial(study.examiner, model)), {}
     for trial in trials:

@@ -41,8 +41,9 @@ def export(
     model: str | None = None,
     trust_remote_code: bool = False,
     scale: float = 1.0,
+    config: Config | None = None,
 ) -> Manifest:
-    study = SavedStudy.read(output)
+    study = SavedStudy.read(output, config)
     chosen, base = study.result.trial(trial), study.model(model, trust_remote_code)
     if format == "gguf":
         return _export_gguf(study, base, chosen, to, verify, scale)
@@ -151,5 +152,5 @@ def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format, sca
 def _expect(study: SavedStudy, model: Model, manifest: Manifest) -> "Expectation":
     from deburr.export.verification import Expectation
 
-    stored = stored_dtypes(model, study.stages.require(SITES))
-    return Expectation.of(model.subject(manifest.edit()), study.task, manifest.holdout, stored)
+    task, stored = study.task, stored_dtypes(model, study.stages.require(SITES))
+    return Expectation.of(model.subject(manifest.edit()), task, manifest.holdout, stored)

@@ -12,13 +12,18 @@ from deburr.edit.live import Subject
 from deburr.edit.space import first_edited_layer
 from deburr.fit.fitter import REFIT_SHARE
 from deburr.fit.lessons import GROUP
+from deburr.habits.finding import Span
+from deburr.habits.habit import Habit
 from deburr.habits.markers import Markers
+from deburr.judges.contrast import Contrast
 from deburr.measure.answers import whole_answers
 from deburr.measure.baseline import measure_original
+from deburr.measure.replies import exchanges
 from deburr.pipeline.exporting import destination_in
 from deburr.pipeline.inputs import Inputs
 from deburr.pipeline.rehearsal import rehearse
 from deburr.results import Baseline
+from deburr.study.definition import HabitSpec
 from deburr.study.output import earlier_result, require_usable
 
 _CONTEXT = 30  # characters on each side of a match
@@ -47,6 +52,7 @@ class Preflight:
     baseline: Baseline
     ended: float  # the share of replies that stop by themselves
     markers: dict[str, list[MarkerUse]]  # by prompt set
+    judged: dict[str, list[str]]  # the sets that have no markers, with what their pairs taught
     weight_bytes: int
     trial_bytes: int
     fit_bytes: int | None
@@ -61,7 +67,7 @@ def check(config: Config) -> Preflight:
     model, settings = inputs.model(), inputs.definition.settings
     destination_in(config, model, lambda: earlier.trials if earlier else []).require_replaceable()
     prompts, sites = inputs.prompts(model), model.sites(must_merge=config.export.format == "merged")
-    task = inputs.definition.task(prompts, config.goals)
+    task = inputs.task(prompts)
     rehearse(model, task, sites, settings.search, config.export.format, config.output)
     engine, original = model.engine, measure_original(model.jittered(settings.search), task, inputs.scorers)
     started = time.monotonic()
@@ -72,11 +78,9 @@ def check(config: Config) -> Preflight:
         for habit in task.habits
     }
     trial = time.monotonic() - started
-    names = {habit.name: set_name(habit.name, habit.stays) for habit in task.habits}
-    markers = {
-        name: [_use_of(marker, [one.text for one in answers[own]]) for marker in inputs.definition.habits[name].markers]
-        for own, name in names.items()
-    }
+    by_set = {set_name(habit.name, habit.stays): habit for habit in task.habits}
+    texts = {name: [one.text for one in answers[habit.name]] for name, habit in by_set.items()}
+    markers = {name: _uses(inputs.definition.habits[name], habit, texts[name]) for name, habit in by_set.items()}
     target = [prompt.tokens for habit in task.targets for prompt in habit.prompts.search]
     layers, fitted = sites[-1].layer + 1, settings.search.method == "fitted"
     first = first_edited_layer(settings.search, layers)
@@ -101,6 +105,11 @@ def check(config: Config) -> Preflight:
         baseline=original.scores,
         ended=fmean(one.finished for some in answers.values() for one in some),
         markers=markers,
+        judged={
+            name: habit.detector.strongest() if isinstance(habit.detector, Contrast) else []
+            for name, habit in by_set.items()
+            if not habit.detector.instant
+        },
         weight_bytes=engine.model.get_memory_footprint(),
         trial_bytes=used + sum(len(tokens) + settings.max_new_tokens for tokens in target) * engine.footprint.per_token,
         fit_bytes=used + fit_bytes if fitted else None,
@@ -110,12 +119,27 @@ def check(config: Config) -> Preflight:
     )
 
 
-def _use_of(marker: str, answers: Sequence[str]) -> MarkerUse:
-    alone = Markers([marker])
-    found = [(answer, spans[0]) for answer in answers if (spans := alone.find("", answer).spans)]
-    if not found:
-        return MarkerUse(marker, 0, None)
-    text, (start, end) = found[0]
-    return MarkerUse(
-        marker, len(found), (text[:start][-_CONTEXT:], text[start:end][: 2 * _CONTEXT], text[end:][:_CONTEXT])
-    )
+def _uses(spec: HabitSpec, habit: Habit, answers: Sequence[str]) -> list[MarkerUse]:
+    """Of each marker; or of the judge, with a reply that it fails and one that it passes."""
+    if isinstance(habit.detector, Markers):
+        found: dict[str, dict[int, Span]] = {marker: {} for marker in spec.markers}
+        for row, answer in enumerate(answers):
+            for marker, span in habit.detector.matches(answer):
+                found[marker].setdefault(row, span)
+    else:
+        findings = list(enumerate(habit.detector.locate_all(exchanges(habit.prompts.search, answers))))
+        found = {
+            "shows it, in one place": {row: one.spans[0] for row, one in findings if one.spans},
+            "shows it, as a whole": {
+                row: (0, len(answers[row])) for row, one in findings if one.shown and not one.spans
+            },
+            "passes": {row: (0, len(answers[row])) for row, one in findings if not one.shown},
+        }
+    return [MarkerUse(name, len(spans), _first_match(answers, spans)) for name, spans in found.items()]
+
+
+def _first_match(answers: Sequence[str], spans: dict[int, Span]) -> tuple[str, str, str] | None:
+    for row, (start, end) in spans.items():
+        text = answers[row]
+        return text[:start][-_CONTEXT:], text[start:end][: 2 * _CONTEXT], text[end:][:_CONTEXT]
+    return None

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from deburr.habits.lists import abridged
 from deburr.pipeline.saved import SavedStudy
 from deburr.report.page import render
 from deburr.study.output import write_report
@@ -17,7 +18,7 @@ def report(output: Path) -> Path:
     targets = [spec for spec in study.definition.habits.values() if spec.remove]
     directions = {spec.name: study.stages.require(directions_of(number)) for number, spec in enumerate(targets)}
     tasks = {trial.number: scores for trial in study.result.trials if (scores := study.task_scores(trial.number))}
-    markers = {spec.name: spec.markers for spec in targets}
+    markers = {spec.name: abridged(spec.signs) for spec in targets}
     return write_report(
         output, render(study.result, study.definition.public_name, markers, directions, strengths, tasks)
     )

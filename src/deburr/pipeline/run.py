@@ -42,7 +42,7 @@ def run(config: Config, observer: Observer | None = None) -> Result:
             inputs, scorers, settings = worker.inputs, worker.inputs.scorers, worker.inputs.definition.settings
             prompts = once(PROMPTS, lambda: inputs.prompts(model))
             model.restyle(inputs.definition.style(prompts))
-            task = inputs.definition.task(prompts, config.goals)
+            task = inputs.task(prompts)
             sites = once(SITES, lambda: model.sites(must_merge=config.export.format == "merged"))
             original = once(ORIGINAL, lambda: measure_original(model.jittered(settings.search), task, scorers))
             worker.begin(task, sites)

@@ -1,16 +1,19 @@
 """A study as its output folder holds it, for what comes after the search. Nothing here reads the user's files."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deburr.config import Loading
+from deburr.config import Config, Loading
 from deburr.edit.projection import Edit
+from deburr.errors import InputError
 from deburr.export.checkpoint import Checkpoint
 from deburr.export.manifest import StoredHabit
 from deburr.habits.habit import Task
+from deburr.judges import Judge, judges_of
 from deburr.model.fingerprint import base_model
 from deburr.pipeline.model import Model
 from deburr.results import Holdout, Result, TaskScore, Trial, latest
@@ -28,18 +31,27 @@ if TYPE_CHECKING:
 class SavedStudy:
     result: Result
     stages: Stages
+    judges: Mapping[str, Judge] = field(default_factory=dict)  # those that the user has named
 
     @classmethod
-    def read(cls, output: Path) -> "SavedStudy":
-        return cls(Result.read(output), Stages(Artifacts(output)))
+    def read(cls, output: Path, config: Config | None = None) -> "SavedStudy":
+        """A study names no code and no address that reading it could run or reach. A judge comes from `config`."""
+        study = cls(Result.read(output), Stages(Artifacts(output)), judges_of(config) if config else {})
+        for name, judge in study.judges.items():
+            if name not in study.definition.habits or judge.identity != study.definition.habits[name].judge:
+                raise InputError(f"the judge of {name} is not the one that the study in {output} was run with")
+            judge.memory.keep_in(study.stages.artifacts.folder)
+        return study
 
     @property
     def definition(self) -> Definition:
         return self.stages.require(DEFINITION)
 
-    @property
+    @cached_property
     def task(self) -> Task:
-        return self.definition.task(self.stages.require(PROMPTS), self.result.goals)
+        if missing := [name for name, spec in self.definition.habits.items() if spec.judge and name not in self.judges]:
+            raise InputError(f"new replies need the judge of {missing[0]}: give the study's config with --config")
+        return self.definition.task(self.stages.require(PROMPTS), self.result.goals, self.judges)
 
     @property
     def habits(self) -> list[StoredHabit]:
@@ -48,6 +60,7 @@ class SavedStudy:
             StoredHabit(
                 name=spec.name,
                 markers=spec.markers,
+                judged_by=[] if spec.markers else spec.signs,
                 stays=spec.remove is None,
                 goal=self.result.goals[spec.name] if spec.remove else spec.min_rate,
                 baseline_rate=baseline.habits[spec.name].rate if spec.remove else baseline.keep[spec.name],
@@ -74,7 +87,8 @@ class SavedStudy:
     def examiner(self, model: Model, scorers: Sequence["Scorer"] = ()) -> "Examiner":
         from deburr.measure.holdout import Examiner
 
-        return Examiner(model.engine, self.task, self.stages.require(ORIGINAL).asking, scorers)
+        task = self.task  # before the model is loaded, since it may be refused
+        return Examiner(model.engine, task, self.stages.require(ORIGINAL).asking, scorers)
 
     def holdout(self, trial: Trial, model: Model, examiner: "Examiner") -> Holdout:
         noise = self.stages.require(ORIGINAL).scores.kl_noise

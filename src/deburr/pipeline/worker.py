@@ -96,7 +96,7 @@ class Worker:
         return planned_trials(self._config.study, [record.trial for record in self._records()], self._config.goals)
 
     def saved(self) -> SavedStudy:
-        return SavedStudy(self.progress.publish(), self.stages)
+        return SavedStudy(self.progress.publish(), self.stages, self.inputs.judges)
 
     def export(self, best: Trial) -> None:
         """Unless it is there already, or on another worker's machine."""
@@ -133,6 +133,8 @@ class Worker:
             )
         self.stages.has_trials = bool(self._records())
         self._require_same_scorers()
+        for judge in self.inputs.judges.values():
+            judge.memory.keep_in(self.stages.artifacts.folder)
 
     def _require_same_scorers(self) -> None:
         """Their code may be mended until a trial has been scored by it."""

@@ -13,17 +13,21 @@ from deburr.config import Config, PromptSource, Sampling, Search, set_name
 from deburr.data.chat import Style
 from deburr.data.conversation import Conversation
 from deburr.data.encoded import Prompts
+from deburr.data.pairs import Pair, Preferences
 from deburr.decoding import USUAL, Decoding
 from deburr.errors import InputError
 from deburr.files import digest
+from deburr.habits.finding import Detector
 from deburr.habits.habit import Conditions, Habit, Task
 from deburr.habits.markers import Markers
+from deburr.judges.contrast import Contrast
 from deburr.model.fingerprint import Fingerprint
 from deburr.results import FORMAT_VERSION
 
 _LIBRARIES = ("deburr", "torch", "transformers", "optuna", "numba")
 _TRANSFORMERS_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
 _WORDING_STEPS, _BEHAVIOUR_STEPS = 90, 45
+_MARKERS_SPELT = 20
 NO_SAMPLING = {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
 
 
@@ -71,6 +75,15 @@ class HabitSpec(BaseModel, frozen=True):
     markers: list[str]
     remove: str | None = None  # None if it must stay
     min_rate: float | None = None
+    judge: dict[str, str] | None = None  # what decides its answers: no address, folder or key
+    pairs: bool = False
+
+    @property
+    def signs(self) -> list[str]:
+        """How the habit is told, for a reader."""
+        if self.judge is not None:
+            return [f"judge {key}: {value}" for key, value in self.judge.items() if key != "digest"]
+        return self.markers or ["what the rejected replies of its pairs have and the chosen ones lack"]
 
 
 class Definition(BaseModel, frozen=True):
@@ -94,14 +107,20 @@ class Definition(BaseModel, frozen=True):
         today = date.fromisoformat(self.began) if self.began else None
         return Style(today, skips_thinking, prompts.thinking_tags if prompts else settings.thinking_tags)
 
-    def task(self, prompts: Prompts, goals: Mapping[str, float]) -> Task:
+    def task(self, prompts: Prompts, goals: Mapping[str, float], judges: Mapping[str, Detector]) -> Task:
+        """`judges` are by the name of their prompt set."""
         settings, habits = self.settings, []
         for key, spec in self.habits.items():
-            markers = Markers(spec.markers, loose=self.begun_in_format == 1)
+            preferences = prompts.preferences.get(key, Preferences())
+            if spec.judge is not None:
+                detector = judges[key]
+            elif spec.markers:
+                detector = Markers(spec.markers, loose=self.begun_in_format == 1)
+            else:
+                detector = Contrast(preferences.weights)
             goal = goals[spec.name] if spec.min_rate is None else spec.min_rate
-            habits.append(
-                Habit(spec.name, markers, prompts.sets[key], goal, spec.remove is None, spec.remove == "wording")
-            )
+            stays, keeps_meaning = spec.remove is None, spec.remove == "wording"
+            habits.append(Habit(spec.name, detector, prompts.sets[key], goal, stays, keeps_meaning, preferences.pairs))
         conditions = Conditions(
             settings.drawn,
             settings.max_new_tokens,
@@ -116,7 +135,7 @@ class Definition(BaseModel, frozen=True):
 
         def view(side: Definition) -> dict[str, Any]:
             habits = {
-                key: spec.model_dump(exclude={"name"}) | {"markers": sorted(spec.markers)}
+                key: spec.model_dump(exclude={"name"}) | {"markers": _compared(spec.markers)}
                 for key, spec in side.habits.items()
             }
             sources = {
@@ -135,12 +154,23 @@ class Definition(BaseModel, frozen=True):
         require_unchanged(view(self), view(now), output, shared)
 
 
-def habits_of(config: Config, stored: Definition | None) -> dict[str, HabitSpec]:
+def _compared(markers: list[str]) -> list[str] | str:
+    """A message need not spell out a long list."""
+    return sorted(markers) if len(markers) <= _MARKERS_SPELT else digest(sorted(markers))
+
+
+def habits_of(config: Config, stored: Definition | None, judges: Mapping[str, dict[str, str]]) -> dict[str, HabitSpec]:
     habits = {}
     for name, target in config.targets.items():
         earlier = stored.habits.get(set_name(name)) if stored and "remove" not in target.model_fields_set else None
         remove = earlier.remove if earlier else target.remove
-        habits[set_name(name)] = HabitSpec(name=name, markers=list(target.markers), remove=remove)
+        habits[set_name(name)] = HabitSpec(
+            name=name,
+            markers=list(target.markers),
+            remove=remove,
+            judge=judges.get(set_name(name)),
+            pairs=bool(target.pairs),
+        )
     return habits | {
         set_name(name, stays=True): HabitSpec(name=name, markers=list(keep.markers), min_rate=keep.min_rate)
         for name, keep in config.keeps.items()
@@ -162,6 +192,10 @@ def contents_of(name: str, conversations: Sequence[Conversation]) -> str:
     """The order of a source that is split by the seed does not matter."""
     turns = [conversation.turns for conversation in conversations]
     return digest(sorted(set(turns)) if name.endswith(".prompts") else turns)
+
+
+def contents_of_pairs(pairs: Sequence[Pair]) -> str:
+    return digest(sorted({(pair.asked.turns, pair.chosen, pair.rejected) for pair in pairs}))
 
 
 def library_versions() -> dict[str, str]:

@@ -1,0 +1,2 @@
+def wordy(prompt: str, reply: str) -> bool:
+    return len(reply.split()) > 40
