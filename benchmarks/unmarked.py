@@ -50,7 +50,9 @@ def shares(sides: list[list[Answer]], has: Any) -> str:
 def wordy(folder: Path) -> None:
     sides, rest = studied(ROOT / "configs/wordy.toml", folder / "wordy", "small-talk", len(SYSTEMS))
     ended = shares(sides, lambda one: one.finished and re.search(r"[.!?][\"”)]?\s*\Z", one.text))
-    row("wordy", f"over 40 words: {shares(sides, lambda one: len(one.text.split()) > 40)}; end properly: {ended}", *rest)
+    row(
+        "wordy", f"over 40 words: {shares(sides, lambda one: len(one.text.split()) > 40)}; end properly: {ended}", *rest
+    )
 
 
 def flattery(folder: Path) -> None:
@@ -70,7 +72,11 @@ def patterns(folder: Path, count: int) -> None:
         1000 * sum(len(one.spans) for one in findings) / sum(len(one.text.split()) for one in side)
         for findings, side in zip(found, sides)
     )
-    row(f"{len(listed):,} patterns", f"in 1,000 words: {before:.1f} > {after:.1f}, {1 - after / before:.0%} fewer", *rest)
+    row(
+        f"{len(listed):,} patterns",
+        f"in 1,000 words: {before:.1f} > {after:.1f}, {1 - after / before:.0%} fewer",
+        *rest,
+    )
 
 
 def main() -> None:

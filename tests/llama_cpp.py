@@ -87,7 +87,7 @@ def _add_vocabulary(file, folder, config):
 
 @contextmanager
 def server(model, *flags):
-    """Yields `complete(tokens, **request)`."""
+    """Yields `complete(tokens, **request)`, whose `url` is that of the OpenAI interface."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -107,6 +107,7 @@ def server(model, *flags):
                 with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/health", timeout=5):
                     break
                 time.sleep(0.05)
+            complete.url = f"http://127.0.0.1:{port}/v1"
             yield complete
         finally:
             process.kill()

@@ -125,7 +125,7 @@ def test_the_reference_config_has_every_key_at_its_default():
 
     def once(names):  # the keys of a prompt source are spelled out once, and both sets take the same ones
         return {
-            re.sub(r"^\w+\.(prompts|fit|search|holdout)\.", "source.", name).replace("neutral.", "target.")
+            re.sub(r"^\w+\.(prompts|fit|search|holdout|pairs)\.", "source.", name).replace("neutral.", "target.")
             for name in names
         }
 

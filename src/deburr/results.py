@@ -182,6 +182,7 @@ class Result(BaseModel):
     model: str
     phase: str
     planned_trials: int
+    placement: dict[str, Any] = {}  # the config's device_map and max_memory, for later commands
     stopped_early: bool = False  # more trials no longer helped
     goal_rate: float
     goals: dict[str, float] = {}  # by habit

@@ -10,16 +10,19 @@ import torch
 import zoo
 from deburr import Engine
 from deburr.engine import gradients
+from deburr.engine.rows import Rows
 from deburr.engine.runners.cacheless import CachelessRunner
 from deburr.engine.runners.calls import ModelCall
 from deburr.engine.runners.general import GeneralRunner
 from deburr.engine.runners.hybrid import HybridRunner
 from deburr.engine.runners.packed import PackedRunner
+from deburr.engine.runners.static import StaticRunner
 from deburr.engine.step import Feed
 
 RUNNERS = {
     "packed, fused": ("llama", PackedRunner, True),
     "packed": ("deepseek_v3", PackedRunner, False),
+    "static": ("mistral", StaticRunner, False),
     "hybrid": ("lfm2", HybridRunner, True),
     "general": ("llama", GeneralRunner, False),
     "cacheless": ("llama", CachelessRunner, False),
@@ -43,7 +46,7 @@ def assert_close(actual, expected):
 
 def test_kept_outputs_come_in_the_order_of_the_feeds(runner):
     a, b = (plain(runner, tokens).logits[0] for tokens in (A, B))
-    with runner.session(40):
+    with runner.session(40, rows=Rows(3, len(A))):
         first, second, third = (runner.open(len(tokens)) for tokens in (A, B, A))
         logits = runner.forward([Feed(first, A[:-1], 2), Feed(second, B[:-1], 0), Feed(third, A[:-1], 1)])
         assert_close(logits, a[[-3, -2, -2]])
@@ -53,7 +56,7 @@ def test_kept_outputs_come_in_the_order_of_the_feeds(runner):
 
 def test_a_fork_goes_its_own_way_and_outlives_its_parent(runner):
     expected = [plain(runner, [*A, *more]).logits[0, -1] for more in ([70], [71], [71, 72])]
-    with runner.session(2 * len(A) + 4):
+    with runner.session(2 * len(A) + 4, rows=Rows(2, len(A) + 2)):
         parent = runner.open(len(A))
         runner.forward([Feed(parent, A, 0)])
         fork = runner.open(len(A), 0, parent, len(A))
@@ -64,8 +67,8 @@ def test_a_fork_goes_its_own_way_and_outlives_its_parent(runner):
 
 def test_closing_a_lane_frees_its_room(runner):
     expected = plain(runner, A).logits[0, -1:]
-    with runner.session(len(A)):
-        for _ in range(3):
+    with runner.session(len(A), rows=Rows(1, len(A))):
+        for _ in range(9):
             lane = runner.open(len(A), len(A))
             assert_close(runner.forward([Feed(lane, A, 1)]), expected)
             runner.close(lane)

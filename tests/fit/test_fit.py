@@ -63,11 +63,11 @@ def test_a_step_that_does_not_fit_is_split_and_adds_up_the_same(bench, monkeypat
     expected, engine, sizes = bench.gradients.of(bench.fit, bench.terms), bench.model.engine, []
     recorded = engine.differentiable_logits
 
-    def limited(sequences, keep):
+    def limited(sequences, keep, recompute):
         if len(sequences) > 2 and shortage == "raised":
             raise torch.OutOfMemoryError
         sizes.append(len(sequences))
-        return recorded(sequences, keep)
+        return recorded(sequences, keep, recompute)
 
     monkeypatch.setattr(engine, "differentiable_logits", limited)
     if shortage == "predicted":
@@ -78,6 +78,21 @@ def test_a_step_that_does_not_fit_is_split_and_adds_up_the_same(bench, monkeypat
         )
     torch.testing.assert_close(bench.gradients.of(bench.fit, bench.terms), expected, atol=1e-2, rtol=1e-3)
     assert sum(sizes) == len(bench.terms) and max(sizes) <= 3
+
+
+def test_recomputing_keeps_far_less_and_changes_no_bit(bench):
+    found = {}
+    for recompute in (False, True):
+        kept = {}
+
+        def keep(tensor, kept=kept):
+            kept[tensor.data_ptr()] = tensor.shape[-1]
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            found[recompute] = bench.gradients._in_one_pass(bench.fit, bench.terms, recompute)
+        assert (zoo.MHA["intermediate_size"] in kept.values()) != recompute
+    assert all(map(torch.equal, *found.values()))
 
 
 def test_a_long_prompt_costs_the_fit_little_more_than_its_cache(bench):

@@ -98,6 +98,7 @@ class BatchPlanner:
         self.max_memory = None if max_memory is None else parse_size(max_memory)
         self.wait = wait
         self.on_attempt = on_attempt
+        self.follows_clock = True  # a smaller batch is taken if it proves faster
         self.free_bytes: Callable[[], int] = free_host_bytes
         self.used_bytes: Callable[[], int] = resident_bytes
         self._capacities: dict[Hashable, dict[int, Capacity]] = defaultdict(dict)
@@ -174,7 +175,7 @@ class BatchPlanner:
         if not room:
             return "predicted"
         size = rung_within(total, min(capacity.size(total), ceiling, room))
-        size = size if call.batch_size else pace.size(total, size)
+        size = size if call.batch_size or not self.follows_clock else pace.size(total, size)
         live, started = min(size, len(call.pending)), time.perf_counter()
         work = call.attempt(live)
         self._announce(Attempt(call.key, live, work is not None))

@@ -1,5 +1,6 @@
 """Every key of the config, its type and its default."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -45,6 +46,8 @@ def _seconds(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith("["):  # from a variable
+        return json.loads(value)
     return read_markers(Path(value).expanduser()) if isinstance(value, str | Path) else value
 
 
@@ -139,7 +142,9 @@ class JudgeSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_function(cls, value: Any) -> Any:
-        return {"function": value} if isinstance(value, str) else value
+        if isinstance(value, str):
+            return json.loads(value) if value.lstrip().startswith("{") else {"function": value}
+        return value
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -255,6 +260,7 @@ class Batching(Section):
     max_memory: Size | None = None
     prefill_chunk: Count | None = None
     wait: Seconds = 300
+    static: bool | None = None
 
 
 class Loading(Section):

@@ -1,9 +1,10 @@
 """An edit applied to a loaded model's outputs, with its weights left alone."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deburr.decoding import Decoding
+from deburr.edit.buffers import buffered
 from deburr.edit.projection import NO_EDIT, Edit, Projection
 from deburr.engine import Engine, Reply
 from deburr.engine.cpu import arrays
@@ -37,14 +39,44 @@ class Subject:
     writers: Sequence[Writer] = ()
 
     def generate(self, prompts: Sequence[list[int]], tokens: int, decoding: Decoding, **options: Any) -> list[Reply]:
-        with applied(self.edit, self.writers):
+        with self._applied():
             return self.engine.generate(prompts, tokens, **vars(decoding), **options)
 
     def read(self, *args: Any, repeated: bool = False, **kwargs: Any) -> list[Any]:
         """`repeated` says that other edits will read the same sequences, so the unedited layers are worth keeping."""
         layers = [writer.layer for writer in self.writers if writer.name in self.edit.projections]
-        with applied(self.edit, self.writers):
+        with self._applied():
             return self.engine.read(*args, unchanged_layers=min(layers, default=0) if repeated else 0, **kwargs)
+
+    def _applied(self) -> AbstractContextManager[None]:
+        runner = self.engine.runner
+        return (
+            buffered(runner.call, [self.edit], self.writers)
+            if runner.traits.static
+            else applied(self.edit, self.writers)
+        )
+
+
+def generate_each(
+    subjects: Sequence[Subject],
+    prompts: Sequence[list[list[int]]],
+    samples: Sequence[list[int]],
+    *args: Any,
+    **options: Any,
+) -> list[list[Reply]]:
+    """Each subject's replies to its prompts. On the static runner, edits of one model share a batch."""
+    engine, writers = subjects[0].engine, max((subject.writers for subject in subjects), key=len)
+    by_token = all(".experts." not in writer.name for writer in writers)  # one expert sees only some of the rows
+    if not (engine.runner.traits.static and by_token and all(subject.engine is engine for subject in subjects)):
+        return [one.generate(own, *args, samples=n, **options) for one, own, n in zip(subjects, prompts, samples)]
+    variants = [number for number, own in enumerate(prompts) for _ in own]
+    with buffered(engine.runner.call, [subject.edit for subject in subjects], writers):
+        together = Subject(engine).generate(
+            [*chain(*prompts)], *args, samples=[*chain(*samples)], variants=variants, **options
+        )
+    return [
+        [reply for reply, variant in zip(together, variants) if variant == number] for number in range(len(subjects))
+    ]
 
 
 def _edit_output(project: "_LiveProjection", module: Any, args: Any, output: Any) -> Any:
@@ -70,10 +102,8 @@ class _LiveProjection:
                 if torch.is_tensor(value)
             }
             self._projection = replace(self._projection, **moved)
-        if self._bias is None:
-            return self._projection.apply(output).to(output.dtype)
-        self._bias = self._bias.to(output.device)
-        return (self._projection.apply(output - self._bias) + self._bias).to(output.dtype)
+        self._bias = None if self._bias is None else self._bias.to(output.device)
+        return self._projection.on_output(output, self._bias)
 
     def _arguments(self) -> tuple[Any, ...]:
         if self._kernel_arguments is None:

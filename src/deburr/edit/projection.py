@@ -28,6 +28,10 @@ class Projection:
         edited = values - (values @ basis.T * strength) @ basis
         return edited if self.scale is None else edited * self.scale.to(values.device)
 
+    def on_output(self, output: Tensor, bias: Tensor | None) -> Tensor:
+        """What a writer would have given. Its bias is never edited."""
+        return (self.apply(output) if bias is None else self.apply(output - bias) + bias).to(output.dtype)
+
     @property
     def strengths(self) -> Tensor:
         """One for each direction."""

@@ -20,6 +20,7 @@ from deburr.engine.beams import BeamSearch
 from deburr.engine.jobs import Drawing, Job, Reading
 from deburr.engine.logits import best_tokens
 from deburr.engine.runners.selection import choose_runner
+from deburr.engine.runners.static import StaticRunner
 from deburr.engine.scheduler import Limits, Scheduler, tokens_held
 from deburr.errors import InputError
 from deburr.model.loading import context_length, end_tokens, load_model, load_tokenizer
@@ -30,7 +31,7 @@ Prompt = Asked | Sequence[int]
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 _SMALLEST_CHUNK = 8
 _WAVES = 4  # batches' worth of prompts that refill each other's places before the planner looks again
-_LOGITS_PER_PASS = 32_000_000
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 32_000_000, 512_000_000  # bytes in a pass
 _UNCOUNTED_BYTES = 48_000_000  # compiled matrix kernels and allocator slack
 
 
@@ -43,7 +44,12 @@ class Reply:
 
 class Engine:
     def __init__(
-        self, model: Any, tokenizer: Any, planner: BatchPlanner | None = None, prefill_chunk: int | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        planner: BatchPlanner | None = None,
+        prefill_chunk: int | None = None,
+        static: bool | None = None,
     ) -> None:
         require_positive("prefill_chunk", prefill_chunk)
         self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
@@ -52,11 +58,13 @@ class Engine:
         self.end_tokens = end_tokens(model, tokenizer) | self.chat.turn_ends
         self.turn_end = min(self.chat.turn_ends, default=tokenizer.eos_token_id)
         self.context_length = context_length(model.config)
-        self.runner, self.footprint = choose_runner(model)
+        self.runner, self.footprint = choose_runner(model, static)
         self.device = self.runner.call.device
         self.prefill_chunk = prefill_chunk or (_CPU_CHUNK if self.device.type == "cpu" else _ACCELERATOR_CHUNK)
         # Freeing one large block teaches glibc to keep activations' memory, not to fetch it again for every layer.
         torch.empty(30_000_000, dtype=torch.uint8)
+        # Elsewhere a batch's shape changes the rounding, so the clock must not choose it.
+        self.invariant = self.planner.follows_clock = self.device.type == "cpu" and not self.runner.traits.static
         if self.device.type in ("cuda", "xpu"):
             accelerator, device = torch.get_device_module(self.device), self.device
             self.planner.used_bytes = used = partial(accelerator.memory_allocated, device)
@@ -71,7 +79,8 @@ class Engine:
         self._bytes_per_token_read = 4 * (4 * inner + 8 * hidden)
         self._heads = getattr(config, "num_attention_heads", None) or 1
         self._offloaded_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_meta)
-        self._kept_limit = max(_LOGITS_PER_PASS // self.footprint.per_logits_row, 1)
+        self.logit_bytes = _CPU_LOGITS if self.device.type == "cpu" else _ACCELERATOR_LOGITS
+        self._kept_limit = max(self.logit_bytes // self.footprint.per_logits_row, 1)
         self._warm_up()
 
     @classmethod
@@ -83,16 +92,19 @@ class Engine:
         revision: str | None = None,
         planner: BatchPlanner | None = None,
         prefill_chunk: int | None = None,
+        static: bool | None = None,
         **loading: Any,
     ) -> "Engine":
         """Load a Hub id or a folder. `loading` takes the keys of the config's `[loading]` table."""
         source = ModelSource.find(str(name), revision)
         tokenizer = load_tokenizer(source, loading.get("trust_remote_code", False))
-        return cls(load_model(source, str(dtype).removeprefix("torch."), **loading), tokenizer, planner, prefill_chunk)
+        return cls(
+            load_model(source, str(dtype).removeprefix("torch."), **loading), tokenizer, planner, prefill_chunk, static
+        )
 
     @property
     def path(self) -> str:
-        """Which path serves this model: "tuned", "hybrid" or "general"."""
+        """Which path serves this model: "tuned", "static", "hybrid" or "general"."""
         return self.runner.name
 
     def encode(self, prompts: Sequence[Prompt], reply_tokens: int = 0) -> list[list[int]]:
@@ -133,6 +145,7 @@ class Engine:
         top_k: int | None = None,
         seed: int = 0,
         samples: Sequence[int] | None = None,
+        variants: Sequence[int] | None = None,
         decided: Callable[[int, list[int]], bool] | None = None,
         earlier: Sequence[Sequence[Sequence[int]]] | None = None,
         on_reply: Callable[[int, Reply], None] | None = None,
@@ -143,6 +156,7 @@ class Engine:
         A sampled reply follows from the seed, its prompt and `samples[index]`, which by default counts the prompt's
         earlier copies. `decided(index, tokens)` ends a reply early. `earlier[index]` holds replies that this one may
         resemble, which only saves time. `on_reply(index, reply)` hears of each reply as it finishes.
+        `variants[index]` chooses among edits that are applied together.
         """
         require_positive("max_new_tokens", max_new_tokens)
         require_positive("beams", beams)
@@ -160,7 +174,9 @@ class Engine:
                 return BeamSearch(prompt, max_new_tokens, self.end_tokens, beams)
             ended = None if decided is None else partial(decided, index)
             stream = b"" if numbers is None else noise.stream(seed, prompt, numbers[index])
-            return Drawing(prompt, max_new_tokens, self.end_tokens, ended, earlier[index] if earlier else (), stream)
+            drawing = Drawing(prompt, max_new_tokens, self.end_tokens, ended, earlier[index] if earlier else (), stream)
+            drawing.variant = variants[index] if variants else 0
+            return drawing
 
         def deliver(index: int, result: tuple[list[int], str]) -> Reply:
             reply = Reply(result[0], self.decode(result[0]), result[1])
@@ -235,9 +251,11 @@ class Engine:
         """An accelerator raises when it is full, so only a limit of the user's needs predicting there."""
         return self.device.type == "cpu" or self.planner.max_memory is not None
 
-    def differentiable_logits(self, sequences: Sequence[list[int]], keep: Sequence[int]) -> list[Tensor]:
+    def differentiable_logits(
+        self, sequences: Sequence[list[int]], keep: Sequence[int], recompute: bool = False
+    ) -> list[Tensor]:
         """As `read`, recorded by autograd. The caller plans the batch."""
-        return gradients.recorded_logits(self.runner, sequences, keep, self.prefill_chunk)
+        return gradients.recorded_logits(self.runner, sequences, keep, self.prefill_chunk, recompute)
 
     def _run(
         self,
@@ -251,6 +269,8 @@ class Engine:
         residuals: bool = False,
     ) -> list[Any]:
         require_positive("prefill_chunk", prefill_chunk)
+        if isinstance(self.runner, StaticRunner):
+            self.planner.allow_cache(0, self.runner.release)
         jobs = [make_job(index) for index in range(count)]
         weights = [tokens_held(job, self.runner) for job in jobs]
         chunk = min(prefill_chunk or self.prefill_chunk, sum(weights))

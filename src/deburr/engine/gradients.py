@@ -1,6 +1,7 @@
 """Logits that autograd has recorded, at a cost that does not grow with the prompt."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,9 @@ def untracked(runner: Runner, length: int, keep: int) -> int:
     return length - keep - _TRACKED if runner.traits.packs and length - keep > _SHORT else 0
 
 
-def recorded_logits(runner: Runner, sequences: Sequence[list[int]], keep: Sequence[int], chunk: int) -> list[Tensor]:
+def recorded_logits(
+    runner: Runner, sequences: Sequence[list[int]], keep: Sequence[int], chunk: int, recompute: bool = False
+) -> list[Tensor]:
     cuts = [untracked(runner, len(tokens), count) for tokens, count in zip(sequences, keep)]
     # Neighbours share their first keys: the short ones in the recorded pass, the long ones before it.
     order = sorted(range(len(sequences)), key=lambda index: (cuts[index] > 0, sequences[index]))
@@ -32,7 +35,7 @@ def recorded_logits(runner: Runner, sequences: Sequence[list[int]], keep: Sequen
             latest[cut > 0] = replace(lanes[-1], tokens=tokens[: cut or None])
         _read(runner, [(lane, sequences[index][: cuts[index]]) for lane, index in zip(lanes, order)], chunk)
         feeds = [Feed(lane, sequences[index][len(lane.tokens) :], keep[index]) for lane, index in zip(lanes, order)]
-        with runner.call.unfused(), torch.enable_grad():
+        with runner.call.unfused(), runner.call.recomputing() if recompute else nullcontext(), torch.enable_grad():
             logits = dict(zip(order, runner.forward(feeds).split([feed.keep for feed in feeds])))
     return [logits[index] for index in range(len(sequences))]
 

@@ -23,25 +23,29 @@ class Outputs:
 
     @cached_property
     def tokens(self) -> list[int]:
-        return self._pick(self._allowed(self.rows))
+        return self._pick(allowed(self.rows, self._suppressed))
 
     def candidates(self, count: int) -> list[list[tuple[float, int]]]:
         if not self._candidates:
             # As in `transformers`, a beam's scores are normalised before any token is suppressed.
-            rows = self.rows if self._suppressed is None else self._allowed(self.rows.float().log_softmax(-1))
+            rows = (
+                self.rows if self._suppressed is None else allowed(self.rows.float().log_softmax(-1), self._suppressed)
+            )
             scores, tokens = top_tokens(rows, min(count, rows.shape[1]), normalise=self._suppressed is None)
             self._candidates = [list(zip(*row)) for row in zip(scores.tolist(), tokens.tolist())]
         return self._candidates
 
-    def _allowed(self, rows: Tensor) -> Tensor:
-        if self._suppressed is None:
-            return rows
-        return rows.index_fill_(1, self._suppressed.to(rows.device), torch.finfo(rows.dtype).min / 4)
+
+def allowed(rows: Tensor, suppressed: Tensor | None) -> Tensor:
+    if suppressed is None:
+        return rows
+    return rows.index_fill_(1, suppressed.to(rows.device), torch.finfo(rows.dtype).min / 4)
 
 
 class Job:
     keep = 1  # how many of the prompt's last tokens need an output
     width = 1  # lanes at most
+    variant = 0  # which of several edits it meets
     reply_room = 0  # tokens a lane may add after the prompt
 
     def __init__(self, prompt: list[int]) -> None:
@@ -105,12 +109,16 @@ class Drawing(Job):
     def _drafter(self) -> Drafter:
         return Drafter(self.prompt, self._earlier)
 
+    @property
+    def room_left(self) -> int:
+        return self.reply_room - len(self._reply)
+
     def noise_keys(self, count: int) -> list[int]:
         """For the reply's next `count` positions."""
         return [noise.key(self._stream, len(self._reply) + ahead) for ahead in range(count)]
 
     def feeds(self, spare: int) -> list[Feed]:
-        limit = min(spare, self._guess_length, self.reply_room - len(self._reply) - 1)
+        limit = min(spare, self._guess_length, self.room_left - 1)
         self._guess = self._drafter.guess(self.prompt + self._reply, limit) if limit > 0 else []
         return [Feed(self.lanes[0], [self._reply[-1], *self._guess], 1 + len(self._guess))]
 

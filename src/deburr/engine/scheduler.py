@@ -5,24 +5,35 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from deburr.decoding import Decoding
-from deburr.engine.jobs import Job, Outputs
+from deburr.engine.jobs import Drawing, Job, Outputs, allowed
 from deburr.engine.logits import best_tokens
+from deburr.engine.rows import RowCache, Rows
 from deburr.engine.runners import Runner
-from deburr.engine.sampler import drawn_tokens
+from deburr.engine.runners.static import StaticRunner
+from deburr.engine.sampler import checked_tokens, drawn_tokens, on_device
 from deburr.engine.step import Feed, Lane
 
 # Up to about this many tokens, a pass costs little more than reading the weights, so guesses ride along.
 _GUESS_BUDGET = 48
+_STEPS_AT_A_TIME = 8  # of the static runner, between two looks at the replies
 Planned = tuple[Job, list[Feed]]
 
 
 def tokens_held(job: Job, runner: Runner) -> int:
     """The most tokens a job can have in the cache."""
+    if runner.traits.static and job.reply_room:
+        return _rows_held(job) * RowCache.shape_for(Rows(1, len(job.prompt) + job.reply_room)).length
     shares_prompt = runner.traits.shares_keys and not runner.call.rotary.rereads
     return (1 if shares_prompt else job.width) * len(job.prompt) + job.width * job.reply_room
+
+
+def _rows_held(job: Job) -> int:
+    return 2 * job.width - 1  # beams fork before the losers are closed
 
 
 def shared_length(runner: Runner, earlier: Lane | None, prompt: list[int], keep: int) -> int:
@@ -44,7 +55,7 @@ class Limits:
 class Scheduler:
     def __init__(self, runner: Runner, limits: Limits, decoding: Decoding, residuals: bool) -> None:
         self._runner, self._limits, self._how, self._residuals = runner, limits, decoding, residuals
-        self._finished_tokens = 0
+        self._finished_tokens = self._variant = 0
         self._waiting: deque[Job] = deque()
         self._reading: deque[Job] = deque()
         self._decoding: list[Job] = []
@@ -54,11 +65,15 @@ class Scheduler:
         """Returns the finished sequences' total length, a measure of work that batching does not change."""
         runner, packs = self._runner, self._runner.traits.packs
         # In sorted order, a prompt's longest common prefix with any earlier one is with its neighbour.
-        self._waiting.extend(sorted(jobs, key=lambda job: job.prompt if packs else [len(job.prompt)]))
+        self._waiting.extend(sorted(jobs, key=lambda job: [job.variant, *job.prompt] if packs else [len(job.prompt)]))
         passes = sum(len(job.prompt) for job in jobs) // self._limits.chunk + max(job.reply_room for job in jobs)
-        with runner.session(self._capacity(jobs)), runner.call.packed(passes):
+        with runner.session(self._capacity(jobs), rows=self._rows(jobs)), runner.call.packed(passes):
             while self._waiting or self._reading or self._decoding:
                 self._admit()
+                drawing = [job for job in self._decoding if isinstance(job, Drawing)]
+                if isinstance(runner, StaticRunner) and drawing and not self._reading:
+                    self._run_on(runner, drawing, finish)
+                    continue
                 planned = list(self._decode_steps()) if packs or not self._reading else []
                 planned += self._prompt_pieces()
                 rows = runner.forward([feed for _, feeds in planned for feed in feeds], self._residuals)
@@ -70,6 +85,21 @@ class Scheduler:
         held = sorted((tokens_held(job, self._runner) for job in jobs), reverse=True)
         waiting = len(jobs) > self._limits.jobs
         return sum(held[: self._limits.jobs]) + (max(len(job.prompt) for job in jobs) if waiting else 0)
+
+    def _rows(self, jobs: Sequence[Job]) -> Rows | None:
+        """With one for `_latest`."""
+        count = min(len(jobs), self._limits.jobs) * _rows_held(jobs[0]) + 1
+        return Rows(count, max(len(job.prompt) + job.reply_room for job in jobs)) if jobs[0].reply_room else None
+
+    def _run_on(self, runner: StaticRunner, jobs: list[Drawing], finish: Callable[[Job], None]) -> None:
+        """Tokens past a reply's end are thrown away."""
+        steps, feeds = min(_STEPS_AT_A_TIME, *(job.room_left for job in jobs)), [job.feeds(0)[0] for job in jobs]
+        keys = np.array([[0] * steps if self._how.greedy else job.noise_keys(steps) for job in jobs]).T
+        drawn = runner.run_on(
+            feeds, keys, lambda logits, noise: on_device(allowed(logits, runner.call.suppressed), noise, self._how)
+        )
+        outputs = Outputs(torch.empty(0), lambda _: checked_tokens(drawn.transpose(1, 2, 0)))
+        self._distribute([(job, [replace(feed, keep=steps)]) for job, feed in zip(jobs, feeds)], outputs, finish)
 
     def _pick(self, planned: list[Planned], logits: Tensor) -> list[int]:
         if self._how.greedy:
@@ -84,9 +114,10 @@ class Scheduler:
         while self._waiting and len(self._reading) + len(self._decoding) < self._limits.jobs:
             job, latest = self._waiting.popleft(), self._latest
             length = len(job.prompt)
-            shared = shared_length(runner, latest, job.prompt, job.keep)
+            shared = shared_length(runner, latest, job.prompt, job.keep) if job.variant == self._variant else 0
             room = length + (job.reply_room if job.width == 1 else 0)
             job.lanes = [runner.open(length, room, latest if shared else None, shared)]
+            job.lanes[0].variant = self._variant = job.variant
             self._reading.append(job)
             if latest is not None:
                 runner.close(latest)
@@ -95,7 +126,10 @@ class Scheduler:
 
     def _decode_steps(self) -> Iterator[Planned]:
         rotary = self._runner.call.rotary
-        may_guess = self._runner.traits.packs and rotary.threshold is None and self._decoding and not self._reading
+        traits = self._runner.traits
+        may_guess = (
+            traits.packs and not traits.static and rotary.threshold is None and self._decoding and not self._reading
+        )
         spare = max(_GUESS_BUDGET // len(self._decoding) - 1, 0) if may_guess else 0
         for job in self._decoding:
             if rotary.rereads and len(job.lanes[0].tokens) == rotary.threshold:

@@ -48,8 +48,8 @@ class SlotCache:
         return part.view(like.dtype).view(shape)
 
     def bytes_per_token(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self.layers) // self.capacity
+        return sum(keys.nbytes + values.nbytes for keys, values in self.layers) // max(self.capacity, 1)
 
 
 def index_on(slots: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(slots).to(device, non_blocking=True)
+    return torch.from_numpy(slots).to(device, non_blocking=device.type == "cuda")  # MPS would read it after it is freed

@@ -14,6 +14,7 @@ from deburr.data.chat import require_room
 from deburr.engine.engine import Engine
 from deburr.engine.jobs import Drawing
 from deburr.engine.logits import best_tokens
+from deburr.engine.rows import Rows
 from deburr.engine.step import Feed
 
 
@@ -65,7 +66,7 @@ def _measure(engine: Engine, size: int, prompt_tokens: int, steps: int) -> Speed
     rows = max(engine.prefill_chunk // prompt_tokens, 1)
     with (
         peak_of(engine.planner.used_bytes) as peak,
-        runner.session(size * (prompt_tokens + steps)),
+        runner.session(size * (prompt_tokens + steps), rows=Rows(size, prompt_tokens + steps)),
         runner.call.packed(),
     ):
         lanes, latest = [runner.open(prompt_tokens, prompt_tokens + steps) for _ in prompts], []

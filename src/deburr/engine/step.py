@@ -14,6 +14,7 @@ class Lane:
     tokens: list[int] = field(default_factory=list)  # those the model has read
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where its keys lie, by position
     state: tuple[Any, int] | None = None  # the model's own cache, and this sequence's row in it
+    variant: int = 0  # which of several edits it meets
 
 
 @dataclass(slots=True)

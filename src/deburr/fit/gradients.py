@@ -29,7 +29,7 @@ class Gradients:
         """Of the terms' sum, for the fit's strengths and offsets.
 
         The terms share one pass if they can. Smaller passes add up to the same gradient, but round differently,
-        so a group is split only after the caches are gone and a second try has failed too.
+        so a group is split only after the caches are gone and a second try, which recomputes, has failed too.
         """
         size, retried = len(terms), False
 
@@ -39,7 +39,7 @@ class Gradients:
         def work(_: list[int], __: int, finish: Finish) -> None:
             found = []
             for part in parts():
-                found.append(self._in_one_pass(fit, part))
+                found.append(self._in_one_pass(fit, part, recompute=retried))
                 if size < len(terms):  # or the allocator keeps what each pass has freed
                     release_memory()
             finish(0, [sum(each) for each in zip(*found)])
@@ -72,10 +72,10 @@ class Gradients:
             list(map(len, sequences)), scored, self._space.layers - self._space.first_layer
         )
 
-    def _in_one_pass(self, fit: Fit, terms: Sequence[Term]) -> tuple[Tensor, ...]:
+    def _in_one_pass(self, fit: Fit, terms: Sequence[Term], recompute: bool) -> tuple[Tensor, ...]:
         try:
             with torch.enable_grad(), applied(self._space.edit({}, fit), self._writers):
-                logits = self._engine.differentiable_logits(*unzipped([term.passage for term in terms]))
+                logits = self._engine.differentiable_logits(*unzipped([term.passage for term in terms]), recompute)
                 total = torch.stack([term.loss(rows) for term, rows in zip(terms, logits)]).sum()
                 return torch.autograd.grad(total, (fit.strengths, fit.offsets))
         except RuntimeError as error:

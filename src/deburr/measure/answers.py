@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from deburr.decoding import Decoding
-from deburr.edit.live import Subject
-from deburr.engine import Engine
+from deburr.edit.live import Subject, generate_each
+from deburr.engine import Engine, Reply
 from deburr.engine.noise import Copies
 from deburr.measure.passages import Answer
 
@@ -73,13 +73,22 @@ class Answers:
         return next((text.partition(closing)[2].lstrip() for _, closing, _ in self.blocks if closing in text), text)
 
 
-def whole_answers(
-    subject: Subject, prompts: Sequence[list[int]], tokens: int, decoding: Decoding, start: int = 0
-) -> list[Answer]:
-    """To the prompts from `start` on, as they would be drawn among all of them."""
-    samples, prompts, answers = list(map(Copies(), prompts))[start:], prompts[start:], Answers(subject.engine)
-    replies = subject.generate(prompts, tokens, decoding, samples=samples, key="whole replies")
-    return [
-        Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
-        for prompt, reply in zip(prompts, replies)
-    ]
+def whole_answers(subject: Subject, prompts: Sequence[list[int]], tokens: int, decoding: Decoding) -> list[Answer]:
+    return answers_of_each([(subject, 0)], prompts, tokens, decoding)[0]
+
+
+def answers_of_each(
+    sides: Sequence[tuple[Subject, int]], prompts: Sequence[list[int]], tokens: int, decoding: Decoding
+) -> list[list[Answer]]:
+    """Of each subject, to the prompts from some index on, as they would be drawn among all of them."""
+    (subjects, starts), samples = zip(*sides), list(map(Copies(), prompts))
+    asked, numbers = [list(prompts[start:]) for start in starts], [samples[start:] for start in starts]
+    drawn, answers = (
+        generate_each(subjects, asked, numbers, tokens, decoding, key="whole replies"),
+        Answers(subjects[0].engine),
+    )
+
+    def answer(prompt: list[int], reply: Reply) -> Answer:
+        return Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
+
+    return [list(map(answer, own, replies)) for own, replies in zip(asked, drawn)]

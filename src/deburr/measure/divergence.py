@@ -13,7 +13,7 @@ from deburr.habits.habit import Conditions
 from deburr.measure.answers import Answers
 from deburr.measure.passages import Passage, unzipped
 
-_LOGITS_AT_ONCE = 128_000_000  # bytes
+_PASSES_AT_ONCE = 4  # of logits
 _OPENING_TAG = 8  # tokens: enough to see that a reply opens a thinking block
 _LOGITS_KEPT = 1_000_000_000
 
@@ -49,7 +49,7 @@ class Divergence:
 
     def __init__(self, original: Engine, passages: Sequence[Passage], reused: bool = True) -> None:
         self.original, self.passages, self._reused = original, passages, reused
-        self._kept: dict[int, Tensor] = {}
+        self._kept: dict[tuple[int, int], Tensor] = {}
 
     def measure(self, subject: Subject, indices: Sequence[int] | None = None) -> list[np.ndarray]:
         """For each passage, KL(original || subject) at each scored position."""
@@ -59,7 +59,9 @@ class Divergence:
 
         def work(rows: list[int], size: int, finish: Finish) -> None:
             batch = [indices[row] for row in rows]
-            values = compare(subject, [self.passages[index] for index in batch], self.reference(batch), self._reused)
+            # Where rounding follows the batch, only logits from the same batch differ by the edit alone.
+            reference = self.reference(batch, among=0 if self.original.invariant else hash(tuple(batch)))
+            values = compare(subject, [self.passages[index] for index in batch], reference, self._reused)
             for row, value in zip(rows, values):
                 finish(row, value)
 
@@ -67,18 +69,18 @@ class Divergence:
             work,
             [longest] * len(indices),
             "reference logits",
-            batch_size=max(_LOGITS_AT_ONCE // (longest * row_bytes), 1),
+            batch_size=max(_PASSES_AT_ONCE * self.original.logit_bytes // (longest * row_bytes), 1),
             estimate=(lambda _: (0, 3 * longest * row_bytes)) if self.original.predicts_memory else None,
         )
 
-    def reference(self, indices: Sequence[int]) -> list[Tensor]:
-        found = {index: self._kept[index] for index in indices if index in self._kept}
+    def reference(self, indices: Sequence[int], among: int = 0) -> list[Tensor]:
+        found = {index: self._kept[index, among] for index in indices if (index, among) in self._kept}
         missing = [index for index in dict.fromkeys(indices) if index not in found]
         fresh = dict(zip(missing, logits_of(Subject(self.original), [self.passages[index] for index in missing])))
         size = sum(logits.nbytes for logits in fresh.values())
         has_room = size + sum(logits.nbytes for logits in self._kept.values()) <= _LOGITS_KEPT
         if fresh and self._reused and has_room and self.original.planner.allow_cache(4 * size, self._kept.clear):
-            self._kept.update(fresh)
+            self._kept.update({(index, among): logits for index, logits in fresh.items()})
         found |= fresh
         return [found[index] for index in indices]
 

@@ -57,7 +57,7 @@ def tics(asked: Sequence[Conversation], replies: Sequence[str], human: Mapping[s
     def rank(trait: Trait) -> tuple[float, ...]:
         """Every long phrase is rare, so rarity counts only up to a point."""
         weight = len(rows[trait]) * math.log(min(ratios[trait], _TELLING_RATIO))
-        return -weight, trait.kind != "phrase", len(trait.words)
+        return -weight, trait.kind != "phrase", len(trait.words), -ratios[trait]
 
     def over_used(trait: Trait) -> bool:
         """Common words go together far more often than their own frequencies tell."""

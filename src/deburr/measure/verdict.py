@@ -11,7 +11,7 @@ from deburr.decoding import GREEDY, Decoding
 from deburr.edit.live import Subject
 from deburr.engine import Engine
 from deburr.habits.habit import Task
-from deburr.measure.answers import whole_answers
+from deburr.measure.answers import answers_of_each
 from deburr.measure.comparison import Comparison
 from deburr.measure.passages import Answer, Asking
 from deburr.measure.requests import asked_prompts
@@ -56,8 +56,9 @@ class Jury:
         asked: bool = False,
     ) -> Comparison:
         tokens, limit, key = tokens_of(prompts), self._task.conditions.max_new_tokens, (name, asked, decoding)
-        if key not in self._own:
-            self._own[key] = whole_answers(Subject(self._original), tokens, limit, decoding)
-        after = [*known, *whole_answers(edited, tokens, limit, decoding, start=len(known))]
+        own = self._own.setdefault(key, [])
+        sides = (Subject(self._original), len(own)), (edited, len(known))
+        before, after = answers_of_each(sides, tokens, limit, decoding)
+        own += before
         conversations, detectors = [one.conversation for one in prompts], [h.detector for h in self._task.targets]
-        return Comparison(conversations, self._own[key], after, detectors, name, not decoding.greedy)
+        return Comparison(conversations, own, [*known, *after], detectors, name, not decoding.greedy)

@@ -23,6 +23,7 @@ from deburr.model.source import ModelSource
 log = logging.getLogger(__name__)
 _PROCESSOR_FILES = "chat_template.json", "processor_config.json"  # the tokenizer does not look for a template there
 _DEQUANTISED = "mxfp4", "fp8", "compressed-tensors"  # their own kernels give no gradients, and hide the weights
+_SHARE_OF_A_CARD = 0.8
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -79,7 +80,8 @@ def load_model(
         raise InputError(f"model {source.name} is an encoder-decoder; deburr edits decoder-only models")
     device = own_device()
     if device_map is None:
-        device_map = "auto" if max_memory or (device.type != "cpu" and device.index is None) else {"": device}
+        spread = device.type != "cpu" and device.index is None and not _fits(source, device, dtype, quantize)
+        device_map = "auto" if max_memory or spread else {"": device}
     on_cpu = device.type == "cpu" or device_map == "cpu"
     # Workers must not share offloaded files, so each gets a folder of its own.
     scratch = tempfile.TemporaryDirectory(prefix="deburr-offload-", dir=offload_folder)
@@ -153,8 +155,19 @@ def own_device() -> torch.device:
     if accelerator is None:
         return torch.device("cpu")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", "0")) % torch.accelerator.device_count())
+        index = int(os.environ.get("LOCAL_RANK", "0")) % torch.accelerator.device_count()
+        torch.accelerator.set_device_index(index)  # or every process also takes memory on the first
+        return torch.device(accelerator.type, index)
     return torch.device(accelerator.type)
+
+
+def _fits(source: ModelSource, device: torch.device, dtype: str, quantize: str | None) -> bool:
+    """On one card, with room to work. Spread over several it would be slower."""
+    stored = sum(file.stat().st_size for file in source.weight_files())
+    dequantised = "quantization_config" in source.read_json("config.json")
+    factor = {"4bit": 0.35, "8bit": 0.6}.get(str(quantize), 2 if dtype == "float32" else 1) * (4 if dequantised else 1)
+    free = getattr(torch.get_device_module(device), "mem_get_info", None)
+    return free is None or factor * stored < _SHARE_OF_A_CARD * free()[0]
 
 
 def _auto_class(config: Any) -> Any:

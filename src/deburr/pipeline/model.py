@@ -49,7 +49,7 @@ class Model:
             tokenizer = load_tokenizer(self.source, self.loading.trust_remote_code)
             model = load_model(self.source, self.dtype, **dict(self.loading))
             model = model if self.adapter is None else with_adapter(model, self.adapter)
-            engine = Engine(model, tokenizer, planner, batching.prefill_chunk)
+            engine = Engine(model, tokenizer, planner, batching.prefill_chunk, batching.static)
             engine.chat = replace(engine.chat, style=self.style)
             return engine
 

@@ -1,11 +1,14 @@
 """A study as its output folder holds it, for what comes after the search. Nothing here reads the user's files."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from deburr.config import Config, Loading
 from deburr.edit.projection import Edit
@@ -72,7 +75,8 @@ class SavedStudy:
         """Whether to run a repository's code is for this user to say, not for whoever made the study."""
         definition = self.definition
         source = base_model(name or self.result.model, definition.revision, definition.model)
-        loading = Loading.model_validate(definition.settings.loading | {"trust_remote_code": trust_remote_code})
+        placement = self.result.placement if _has_devices(self.result.placement) else {}
+        loading = Loading(**definition.settings.loading | placement, trust_remote_code=trust_remote_code)
         return Model(source, definition.settings.dtype, loading, style=definition.style(self.stages.require(PROMPTS)))
 
     def task_scores(self, trial: int) -> list[TaskScore]:
@@ -106,3 +110,13 @@ class SavedStudy:
         return edit.preserving_norms(
             lambda name: checkpoint.matrices(tensors) if (tensors := on_disk[name]) else model.matrices(name)
         )
+
+
+def _has_devices(placement: Mapping[str, Any]) -> bool:
+    """A study may have moved to a machine with fewer accelerators."""
+    mapped = placement.get("device_map", {})
+    names = [*placement.get("max_memory", ()), *(mapped.values() if isinstance(mapped, dict) else [mapped])]
+    numbers = [
+        int(found[1] or 0) for name in names if (found := re.fullmatch(r"(?:cuda|xpu|mps|(?=\d)):?(\d*)", str(name)))
+    ]
+    return max(numbers, default=-1) < torch.accelerator.device_count()

@@ -177,6 +177,7 @@ class Worker:
             selected=selected,
             verdict=selected and selected.holdout and selected.holdout.verdict,
             export=self._destination.name if best and best == self._exported else None,
+            placement=config.loading.model_dump(include={"device_map", "max_memory"}, exclude_none=True),
             notes=list(self._notes()) if original else [],
             stopped_early=planned <= len(records) < config.study.trials,
             trial_seconds={record.trial.number: record.seconds for record in records},

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from deburr.engine.rows import Rows
 from deburr.engine.runners.calls import ModelCall
 from deburr.engine.step import Feed, Lane
 
@@ -22,6 +23,7 @@ class Traits:
     packs: bool = False  # any feeds share a pass, and a lane can start from part of another, or step back
     shares_keys: bool = False  # a fork copies no keys, and lanes of all lengths decode together
     caches: bool = True
+    static: bool = False  # it decodes several steps at a time, and each row can have its own edit
     piece: int | None = None  # where prompts must be cut
 
 
@@ -30,8 +32,8 @@ class Runner(Protocol):
     traits: Traits
     call: ModelCall
 
-    def session(self, capacity: int, gradients: bool = False) -> AbstractContextManager[None]:
-        """Lanes live inside a session, and hold at most `capacity` tokens together."""
+    def session(self, capacity: int, gradients: bool = False, rows: Rows | None = None) -> AbstractContextManager[None]:
+        """Lanes live inside a session, and hold at most `capacity` tokens together. `rows` is given if they will decode."""
 
     def open(self, prompt_length: int, room: int = 0, parent: Lane | None = None, shared: int = 0) -> Lane:
         """A lane with room for that many tokens, which starts with the parent's first `shared` ones."""

@@ -4,12 +4,14 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from deburr.engine.memo import LayerMemo
 from deburr.engine.overrides import overridden
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from deburr.engine.cpu.fusions import Fusions
 
 _WORTH_PACKING = 6  # passes: packing and unpacking cost about as much as it saves in five
+_MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -35,7 +38,7 @@ def on_onednn(model: Any) -> bool:
 
 
 class ModelCall:
-    def __init__(self, model: Any, fuse: bool = False) -> None:
+    def __init__(self, model: Any, fuse: bool = False, invariant: bool = True) -> None:
         self.model, self.device, self.layers = model, _input_device(model), decoder_layers(model)
         self.suppressed = torch.tensor(tokens, device=self.device) if (tokens := suppressed_tokens(model)) else None
         self.rotary = RotaryScaling(model)
@@ -46,29 +49,29 @@ class ModelCall:
 
             self.fusions = fusions.Fusions(model)
         self.may_pack = False
-        self._on_onednn = on_onednn(model)
+        self.variants = torch.empty(0)  # of the tokens in the pass that is running
+        self._on_onednn = invariant and on_onednn(model)
         self._invariance: Callable[[], AbstractContextManager[Any]] = nullcontext
         if self._on_onednn and not (self.fusions and all(map(self.fusions.covers, self.layers))):
             from deburr.engine.cpu.invariance import RowInvariance
 
             self._invariance = RowInvariance
         self._arguments = set(inspect.signature(model.forward).parameters)
-        self._configs = list({id(part.config): part.config for part in model.modules() if _has_config(part)}.values())
+        self.configs = list({id(part.config): part.config for part in model.modules() if _has_config(part)}.values())
+        # The eager loop over experts is made of plain products, which RowInvariance can reach.
+        self._experts = [(one, "_experts_implementation_internal", "eager") for one in self.configs if self._on_onednn]
 
     @contextmanager
     def prepared(self, attention: str | None = None) -> Iterator[None]:
         """The model with our forwards in place, and the named attention."""
-        settings = {"_attn_implementation_internal": attention} if attention else {}
-        if self._on_onednn:  # the eager loop over experts is made of plain products, which RowInvariance can reach
-            settings["_experts_implementation_internal"] = "eager"
         forwards = self.rotary.forwards | (self.fusions.forwards if self.fusions else {})
         changes: list[tuple[Any, str, Any]] = [(module, "forward", forward) for module, forward in forwards.items()]
-        changes += [(config, *setting) for config in self._configs for setting in settings.items()]
+        changes += [(config, "_attn_implementation_internal", attention) for config in self.configs if attention]
         if self.device.type == "cpu":
             from deburr.engine.cpu.simd import follow_torch_threads
 
             follow_torch_threads()
-        with overridden(changes), torch.no_grad():
+        with overridden([*changes, *self._experts]), torch.no_grad():
             yield
 
     def packed(self, passes: int = _WORTH_PACKING) -> AbstractContextManager[None]:
@@ -79,6 +82,18 @@ class ModelCall:
         """The modules' own forwards again, which autograd can follow."""
         modules = self.fusions.forwards if self.fusions else ()
         return overridden([(module, "forward", MethodType(type(module).forward, module)) for module in modules])
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        """A recorded pass keeps nothing from inside the MLPs, which is most of what it would keep."""
+
+        def again(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with overridden(self._experts):  # as they were in the session, which has ended by then
+                return forward(*args, **kwargs)
+
+        blocks = [part for layer in self.layers for name, part in layer.named_children() if name in _MLP_NAMES]
+        return overridden(
+            [(part, "forward", partial(checkpoint, again, part.forward, use_reentrant=False)) for part in blocks]
+        )
 
     def __call__(
         self, feeds: Sequence[Feed], rows: int, cache: Any, residuals: bool, use_cache: bool = True
@@ -91,6 +106,7 @@ class ModelCall:
         self.rotary.lengths = np.maximum(prompt_lengths, positions + 1).reshape(rows, -1)
         kept = index_on(np.flatnonzero(left <= np.repeat([feed.keep for feed in feeds], counts)), self.device)
         tokens = np.array([token for feed in feeds for token in feed.tokens])
+        self.variants = index_on(np.repeat([feed.lane.variant for feed in feeds], counts), self.device)
         recording = torch.is_grad_enabled()
         inputs = {"input_ids": index_on(tokens, self.device).view(rows, -1), "use_cache": use_cache and not recording}
         if "position_ids" in self._arguments:

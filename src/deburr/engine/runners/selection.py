@@ -11,12 +11,14 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from deburr.batching import is_out_of_memory
 from deburr.engine import states
+from deburr.engine.rows import Rows
 from deburr.engine.runners import WHOLE, Runner
 from deburr.engine.runners.cacheless import CachelessRunner
 from deburr.engine.runners.calls import ModelCall, on_onednn
 from deburr.engine.runners.general import GeneralRunner
 from deburr.engine.runners.hybrid import HybridRunner
 from deburr.engine.runners.packed import PackedRunner
+from deburr.engine.runners.static import StaticRunner
 from deburr.engine.step import Feed, Unsupported
 from deburr.errors import InputError, NonFiniteError
 from deburr.model.residence import is_resident, owns_weights
@@ -40,13 +42,13 @@ class Footprint:
     per_logits_row: int
 
 
-def choose_runner(model: Any) -> tuple[Runner, Footprint]:
+def choose_runner(model: Any, static: bool | None = None) -> tuple[Runner, Footprint]:
     vocabulary = model.get_input_embeddings().num_embeddings
     tokens = torch.randint(
         vocabulary // 8, vocabulary // 2, (2, _PROBE_LENGTH), generator=torch.Generator().manual_seed(0)
     )
     expected, refusals = None, []
-    for runner in candidates(model):
+    for runner in candidates(model, static):
         if expected is None:
             with torch.no_grad():
                 expected = model(input_ids=tokens.to(runner.call.device), use_cache=False).logits.float().cpu()
@@ -70,10 +72,15 @@ def choose_runner(model: Any) -> tuple[Runner, Footprint]:
     raise InputError(f"deburr cannot run {type(model).__name__}: {refusals[-1]}")
 
 
-def candidates(model: Any) -> Iterator[Runner]:
+def candidates(model: Any, static: bool | None = None) -> Iterator[Runner]:
+    """By default the static runner is tried for a model that lies wholly on one accelerator."""
     kinds = set(get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))[0])
     fuse = is_resident(model) and on_onednn(model)
+    (device, *others), hooked = {one.device for one in model.parameters()}, hasattr(model, "_hf_hook")
     if kinds <= _ATTENTION:
+        wanted = device.type != "cpu" if static is None else static
+        if wanted and not (others or hooked) and (call := ModelCall(model, invariant=False)).rotary.threshold is None:
+            yield StaticRunner(call)
         yield from [PackedRunner(ModelCall(model, fuse=True))] if fuse else []
         yield PackedRunner(ModelCall(model))
     if kinds & _RECURRENT and kinds <= _ATTENTION | _RECURRENT:
@@ -116,7 +123,7 @@ def _check(runner: Runner, sequences: list[list[int]], expected: Tensor) -> Foot
     in_pieces = runner.traits.piece != WHOLE
     cuts = [(0, 4, 11, 12, 13), (0, 6, 10, 11, 12)] if in_pieces else [(0, 11, 12, 13), (0, 10, 11, 12)]
     errors = []
-    with runner.session(2 * _PROBE_LENGTH):
+    with runner.session(2 * _PROBE_LENGTH, rows=Rows(2, _PROBE_LENGTH)):
         lanes = [runner.open(_PROBE_LENGTH) for _ in sequences]
         for step in range(len(cuts[0]) - 1):
             spans = [slice(cut[step], cut[step + 1]) for cut in cuts]

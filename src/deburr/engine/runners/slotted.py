@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from deburr.engine import attention
+from deburr.engine.rows import Rows
 from deburr.engine.runners.calls import ModelCall
 from deburr.engine.slots import SlotCache
 from deburr.engine.step import Feed, Lane, Unsupported
@@ -21,7 +22,7 @@ class SlottedLanes:
         self._windows = [getattr(layer, "sliding_window", None) for layer in layers]
 
     @contextmanager
-    def session(self, capacity: int, gradients: bool = False) -> Iterator[None]:
+    def session(self, capacity: int, gradients: bool = False, rows: Rows | None = None) -> Iterator[None]:
         in_one_block = self.call.device.type == "cpu" and not gradients  # autograd needs a tensor for each layer
         self._slots = SlotCache(capacity, self._bytes_per_token if in_one_block else 0)
         self.call.memo.start_session()
@@ -51,12 +52,15 @@ class SlottedLanes:
         """While this is open, the model's attention serves these feeds."""
         for feed in feeds:
             self._reserve(feed.lane, len(feed.lane.tokens) + len(feed.tokens))
-        step = attention.Pass(feeds, self._slots, self._windows)
+        step = self._pass(feeds)
         token = attention.current_pass.set(step)
         try:
             yield step
         finally:
             attention.current_pass.reset(token)
+
+    def _pass(self, feeds: Sequence[Feed]) -> attention.Pass:
+        return attention.Pass(feeds, self._slots, self._windows)
 
     def _reserve(self, lane: Lane, length: int) -> None:
         if length > len(lane.slots):

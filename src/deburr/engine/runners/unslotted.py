@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from deburr.engine.rows import Rows
 from deburr.engine.runners.calls import ModelCall
 from deburr.engine.step import Feed, Lane
 
@@ -10,7 +11,7 @@ class UnslottedLanes:
     def __init__(self, call: ModelCall) -> None:
         self.call = call
 
-    def session(self, capacity: int, gradients: bool = False) -> AbstractContextManager[None]:
+    def session(self, capacity: int, gradients: bool = False, rows: Rows | None = None) -> AbstractContextManager[None]:
         return self.call.prepared()
 
     def bytes_per_token(self) -> int:
