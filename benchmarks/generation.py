@@ -1,11 +1,14 @@
-"""The engine against `transformers`: python -m benchmarks.generation [ROW ...]
+"""The engine against `transformers`: python -m benchmarks.generation [ROW ...] [--vllm PYTHON]
 
-Each side of a row runs in a fresh process, so that its peak memory is its own.
+Each side of a row runs in a fresh process, so that its peak memory is its own. PYTHON is that of an environment with
+vLLM, which is then timed too.
 """
 
+import argparse
+import json
 import multiprocessing
 import resource
-import sys
+import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -75,13 +78,27 @@ def measure(case: Case, side: str) -> tuple[float, float]:
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def by_vllm(python: str, case: Case) -> float:
+    request = {
+        "prompts": prompts_for(case, Plain(case.model)),
+        **{k: getattr(case, k) for k in ("model", "dtype", "tokens")},
+    }
+    command = [python, str(Path(__file__).with_name("vllm_side.py"))]
+    output = subprocess.run(command, input=json.dumps(request), stdout=subprocess.PIPE, text=True, check=True).stdout
+    return float(output.partition("seconds: ")[2].split()[0])
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=list(CASES))
+    parser.add_argument("--vllm", metavar="PYTHON")
+    arguments = parser.parse_args()
     row("", "`transformers` s", "deburr s", "speed-up", "`transformers` GB", "deburr GB", header=True)
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
-        for case in (CASES[name] for name in sys.argv[1:] or CASES):
+        for case in (CASES[name] for name in arguments.rows):
             if case.model == "moe":
                 case = replace(case, model=pool.submit(save_random_model, Path(folder), "qwen3_moe", **MOE).result())
             theirs, ours = (pool.submit(measure, case, side).result() for side in ("transformers", "deburr"))
@@ -93,6 +110,9 @@ def main() -> None:
                 f"{theirs[1]:.2f}",
                 f"{ours[1]:.2f}",
             )
+            if arguments.vllm:
+                other = by_vllm(arguments.vllm, case)
+                row("the same, against vLLM", f"{other:.1f}", f"{ours[0]:.1f}", f"{other / ours[0]:.1f}x", "", "")
 
 
 if __name__ == "__main__":

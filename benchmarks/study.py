@@ -1,7 +1,6 @@
 """A whole study against the plain loop, and its export scored with plain `transformers`.
 
 python -m benchmarks.study [--seeds 1 2 3]
-python -m benchmarks.study --random 4b    # for a GPU: random weights in a 4B model's shape, no download
 """
 
 import argparse
@@ -13,33 +12,10 @@ from statistics import fmean
 
 import torch
 
-from benchmarks.common import DEVICE, ROOT, UNSEEN, WORKLOAD, Plain, lines, row, save_random_model, timed
-from deburr import Config, Engine
-from deburr.batching.oom import release_memory
+from benchmarks.common import DEVICE, ROOT, UNSEEN, WORKLOAD, Plain, lines, row, timed
+from deburr import Config
 from deburr.measure.degeneracy import flaw
 from deburr.results import Result
-
-SHAPES = {
-    "4b": {
-        "hidden_size": 2560,
-        "intermediate_size": 9728,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "vocab_size": 151_936,
-    },
-    "tiny": {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "vocab_size": 16_000,
-    },
-}
-RANDOM_HABIT = '["re:w[0-9]*7[05]w"]'  # one token in fifty stands in for a habit
 
 
 def carry_over(original: Plain, export: Path, config: Config, target: list[str], neutral: list[str]) -> list[str]:
@@ -74,30 +50,16 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--temperature", default="0", help="of the study; the plain loop is greedy")
-    parser.add_argument("--random", choices=SHAPES)
     parser.add_argument("--output", type=Path, help="keep the studies here")
     arguments, config = parser.parse_args(), Config.from_file(WORKLOAD)
     with tempfile.TemporaryDirectory() as scratch:
-        model, flags = config.model, []
-        if arguments.random:
-            model = save_random_model(Path(scratch) / "base", "qwen3", **SHAPES[arguments.random])
-            flags = ["--model", model, "--target.markers", RANDOM_HABIT]
-        plain = Plain(model)
+        plain = Plain(config.model)
         target, neutral = (plain.encode(lines(section.search.path)) for section in (config.target, config.neutral))
         plain.generate(target[:2], 3)
         trial = timed(lambda: plain.trial(target, neutral, config.max_new_tokens))
         print(f"A plain-loop trial on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'the CPU'}: {trial:.1f} s")
-        if arguments.random:
-            engine = Engine.load(model, "bfloat16")
-            engine.generate(neutral[:2], 3)
-            theirs, ours = (timed(lambda side=side: side.generate(neutral, 100)) for side in (plain, engine))
-            print(f"Generation: {theirs:.1f} s against {ours:.1f} s, {theirs / ours:.1f}x")
-            del engine
-            release_memory()
         columns = ["rate", "first-token KL", "holdout rate"]
-        columns += (
-            [] if arguments.random else ["other prompts: marker rate", "loops", "first-token KL", "KL over 32 tokens"]
-        )
+        columns += ["other prompts: marker rate", "loops", "first-token KL", "KL over 32 tokens"]
         row("seed", "seconds", "speed-up", "complete trials", "on the front", *columns, header=True)
         for seed in arguments.seeds:
             output = (arguments.output or Path(scratch)) / f"seed-{seed}"
@@ -117,7 +79,6 @@ def main() -> None:
                 "behaviour",
                 "--decoding.temperature",
                 arguments.temperature,
-                *flags,
             ]
             seconds = timed(
                 lambda command=command: subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
@@ -125,12 +86,11 @@ def main() -> None:
             result = Result.read(output)
             best = result.selected
             scores = [f"{best.rate:.0%}", f"{best.first_token_kl:.4f}", f"{best.holdout.rate:.0%}"]
-            if not arguments.random:
-                others = (
-                    lines(UNSEEN / "errands.txt") + lines(ROOT / "datasets/favours.txt")[::5],
-                    [text for name in ("neutral", "advice", "list-requests") for text in lines(UNSEEN / f"{name}.txt")],
-                )
-                scores += carry_over(plain, output / "model", config, *others)
+            others = (
+                lines(UNSEEN / "errands.txt") + lines(ROOT / "datasets/favours.txt")[::5],
+                [text for name in ("neutral", "advice", "list-requests") for text in lines(UNSEEN / f"{name}.txt")],
+            )
+            scores += carry_over(plain, output / "model", config, *others)
             complete = sum(trial.state == "complete" for trial in result.trials)
             row(
                 seed,

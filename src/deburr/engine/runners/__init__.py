@@ -33,7 +33,7 @@ class Runner(Protocol):
     call: ModelCall
 
     def session(self, capacity: int, gradients: bool = False, rows: Rows | None = None) -> AbstractContextManager[None]:
-        """Lanes live inside a session, and hold at most `capacity` tokens together. `rows` is given if they will decode."""
+        """Lanes live inside a session, and hold at most `capacity` tokens together. `rows` is for decoding."""
 
     def open(self, prompt_length: int, room: int = 0, parent: Lane | None = None, shared: int = 0) -> Lane:
         """A lane with room for that many tokens, which starts with the parent's first `shared` ones."""
