@@ -12,7 +12,7 @@ from deburr.cli.comparing import side_by_side
 from deburr.cli.display import summary
 from deburr.cli.terminal import duration, say
 from deburr.errors import InputError
-from deburr.files import checksum
+from deburr.model.source import ModelSource
 from deburr.results import RESULT_FILE, Result
 
 if TYPE_CHECKING:
@@ -52,8 +52,7 @@ def export(arguments: Namespace) -> None:
     result = Result.read(arguments.output)
     trial = result.trial(arguments.trial)
     # A local base model is hashed on another core while torch is imported.
-    weights = sorted(Path(arguments.model or result.model).expanduser().resolve().glob("model*.safetensors"))
-    threading.Thread(target=_hash_ahead, args=[weights], daemon=True).start()
+    threading.Thread(target=_hash_ahead, args=[arguments.model or result.model], daemon=True).start()
     from deburr.export.card import shortcomings
     from deburr.pipeline import exporting
 
@@ -75,10 +74,10 @@ def _config(arguments: Namespace) -> "Config | None":
     return arguments.judges and Config.from_file(arguments.judges)
 
 
-def _hash_ahead(files: list[Path]) -> None:
-    with suppress(OSError):  # the export will meet it too, and report it
-        for file in files:
-            checksum(file.resolve())
+def _hash_ahead(model: str) -> None:
+    with suppress(OSError, InputError):  # the export will meet it too, and report it
+        if Path(model).expanduser().is_dir():
+            ModelSource.find(model).weights_digest()
 
 
 def rebuild(arguments: Namespace) -> None:

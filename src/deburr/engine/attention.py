@@ -143,7 +143,7 @@ def _alike(spans: np.ndarray) -> Iterator[Rectangle]:
 
 def _tiles(spans: np.ndarray) -> Iterator[Rectangle]:
     """In two shapes for each bucket of lengths."""
-    by_length = defaultdict(list)
+    by_length: dict[int, list[tuple[int, ...]]] = defaultdict(list)
     for start, count, past, offset in spans.tolist():
         length = length_bucket(past + count)
         size = length // _TILES_IN_A_ROW

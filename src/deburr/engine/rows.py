@@ -1,7 +1,7 @@
 """A slot cache in which every sequence has a row to itself, so that a decode step reads it in place."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,8 @@ from deburr.engine.step import Lane
 _FEW_ROWS, _SHORTEST = 8, 128
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     count: int  # lanes open at once
     length: int  # tokens in the longest
 

@@ -25,7 +25,7 @@ _REPLIES = 3  # in a group
 _CHOICES, _UNLIKELY = 24, 0.002  # of the original's next tokens, those that are looked at
 _LOOK_BACK = 8  # tokens
 _NO_CHOICE = 0.9  # with more of the probability banned, nothing sensible is left
-_WEIGHT = 1.0
+_PER_TOKEN = 1 / 40  # of the stillness of a held passage
 
 
 class ListTutor(Tutor):
@@ -38,7 +38,7 @@ class ListTutor(Tutor):
         passages, temperature = [reply.passage for reply in replies], self._replies.decoding.temperature
         references = logits_of(Subject(self.variation.engine), passages)
         return [
-            avoiding(passage, reference, self._banned(reply, reference / temperature), _WEIGHT)
+            avoiding(passage, reference, self._banned(reply, reference / temperature), _PER_TOKEN * aims.stillness)
             for reply, passage, reference in zip(replies, passages, references)
         ]
 

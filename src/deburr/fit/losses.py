@@ -11,7 +11,7 @@ from deburr.engine.logits import kl_divergence
 from deburr.measure.passages import Passage, Phrase, Slip
 
 _SATURATION = 0.25  # for each nat that a whole reply has moved
-_BAN = 4.0  # the weight of the banned tokens' probability
+_BAN = 18.0  # the weight of the banned tokens' probability
 _FADING = 0.92  # each taught token counts this much less than the one before
 
 
@@ -65,7 +65,7 @@ def avoiding(passage: Passage, reference: Tensor, banned: Tensor, weight: float)
         allowed = reference.index_put(where, reference.new_tensor(-torch.inf))
         logprobs = logits.float().log_softmax(-1)
         # KL alone hardly minds the last few percent that a banned token keeps.
-        return weight * (kl_divergence(allowed, logits).sum() + _BAN * logprobs[where].exp().sum())
+        return weight * kl_divergence(allowed, logits).sum() + _BAN * logprobs[where].exp().sum()
 
     return Term(passage, loss)
 

@@ -57,7 +57,9 @@ def _from_json(path: Path, text: str) -> list[str]:
     if isinstance(items, dict):  # one named list, or markers with their weights
         weighted = all(isinstance(value, int | float) for value in items.values())
         items = list(items) if weighted else next(iter(items.values())) if len(items) == 1 else None
-    found = [item[0] if isinstance(item, list) and item else item for item in items] if isinstance(items, list) else [0]
+    found: list[Any] = (
+        [item[0] if isinstance(item, list) and item else item for item in items] if isinstance(items, list) else [0]
+    )
     if not all(isinstance(marker, str) for marker in found):
         raise InputError(f"{path} must hold a list of markers, or of lists that each begin with one")
     return [marker for marker in found if marker.strip(" ")]

@@ -86,8 +86,8 @@ class Patterns:
 
     def hits(self, text: str) -> Iterator[Hit]:
         simple = _UNCOMMON.sub(_stand_in, text).encode() if self._linear else b""
-        present = [(*self._linear[index], simple) for index in sorted(self._set.Match(simple) or ())]
-        for pattern, expression, searched in (*present, *((one, one.expression, text) for one in self._others)):
+        present: list[Any] = [(*self._linear[index], simple) for index in sorted(self._set.Match(simple) or ())]
+        for pattern, expression, searched in present + [(one, one.expression, text) for one in self._others]:
             for match in expression.finditer(searched):
                 certain = pattern.final or (match.end() < len(text) and not pattern.looks_ahead)
                 yield Hit(pattern.marker, match.span(), certain)

@@ -64,7 +64,9 @@ def _weights(sides: list[tuple[set[str], set[str]]], sign: int) -> dict[str, flo
     telling = [feature for feature, count in usual.items() if count > 1 and count >= _RATIO * rare[feature]]
     features = [_BIAS, *sorted(telling, key=lambda one: (rare[one] - usual[one], one))[:_FEATURES]]
     copies = max(_LEARNT_FROM // len(sides), 1)
-    present = np.array([[one in reply for one in features] for reply in (*lacking, *having)], np.float32).repeat(copies, 0)
+    present = np.array([[one in reply for one in features] for reply in (*lacking, *having)], np.float32).repeat(
+        copies, 0
+    )
     labels = np.arange(len(present)) >= len(present) // 2
     # An edit would learn to drop the one feature that a habit is told by, so each must be told from a part.
     present[labels, 1:] *= np.random.default_rng(0).random(present[labels, 1:].shape) < _KEPT

@@ -69,17 +69,11 @@ class Evaluation:
         conditions, targets = self.conditions, self.task.targets
 
         def generate(prompts: list[Asked]) -> list[str]:
-            encode = self.original.chat.encode
-            return self.answers(
-                subject, [encode(p, conditions.system_prompt, conditions.reply_prefix) for p in prompts]
-            )
+            asked = [self.original.chat.encode(p, conditions.system_prompt, conditions.reply_prefix) for p in prompts]
+            return [one.text for one in whole_answers(subject, asked, conditions.max_new_tokens, conditions.decoding)]
 
         texts = [prompt.conversation.prompt for habit in targets for prompt in habit.prompts[self.split]]
         return Sample(texts, [outcome.answer for habit in targets for outcome in outcomes[habit.name]], generate)
-
-    def answers(self, subject: Subject, prompts: Sequence[list[int]]) -> list[str]:
-        found = whole_answers(subject, prompts, self.conditions.max_new_tokens, self.conditions.decoding)
-        return [answer.text for answer in found]
 
     def scores(
         self,

@@ -73,7 +73,7 @@ class Variation:
         sets = (
             habit.prompts[self.split],
             self.task.neutral[self.split],
-            encoded(self.engine, self.task, self._general()),
+            encoded(self.engine, self.task, self._general),
         )
         about = [prompt for some in sets if some for prompt in chance.choices(some, k=count)]
         requests = asked_prompts(self.engine, self.task, asking, about, count, chance)
@@ -87,7 +87,7 @@ class Variation:
 
     def general_passages(self, chance: random.Random) -> list[Passage]:
         """These cover what the user's neutral set does not. One that happens to bring a habit out is left out."""
-        general, kinds = self._general(), [kind for kind in REQUESTS if kind != "word" for _ in REQUESTS[kind]]
+        general, kinds = list(self._general), [kind for kind in REQUESTS if kind != "word" for _ in REQUESTS[kind]]
         if self.split == "fit":
             general += [requesting(one, chance.choice(kinds), (), chance) for one in general[::_REQUEST_EVERY]]
         prompts = self.elsewhere(general, chance)
@@ -117,6 +117,7 @@ class Variation:
         starts = (answer.text[: sentence_starts(answer.text)[-1]].strip() for answer in answers)
         return [(prompt.conversation.prompt, start) for prompt, start in zip(prompts, starts) if start]
 
+    @cached_property
     def _general(self) -> list[Conversation]:
         every, system = enumerate(built_in("anchors.txt")), self.task.conditions.system_prompt
         own = [one for number, one in every if (number % _SEARCH_EVERY == 0) == (self.split == "search")]

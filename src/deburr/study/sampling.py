@@ -117,12 +117,12 @@ class Sampler:
         """Weaker forms of the best trial, until the front has enough points to choose from."""
         latest = max((trial.number for trial in trials if PARENT in trial.params), default=0)
         since = [trial for trial in trials if trial.number > latest]
-        began = next((trial.number for trial in since if trial.params.get(IN_FULL)), math.inf)
-        anchor = select([trial for trial in trials if trial.number < began], self.goals) or trials[0]
         drawn = sum(bool(params.get(IN_FULL)) for params in taken[len(trials) - len(since) :])
         front = undominated({trial.number: trial.objectives[:2] for trial in trials if trial.eligible})
         if drawn >= len(_SKETCHES) or (drawn and len(front) >= _FRONT_WANTED):
             return None
+        began = next((trial.number for trial in since if trial.params.get(IN_FULL)), math.inf)
+        anchor = select([trial for trial in trials if trial.number < began], self.goals) or trials[0]
         return self._scaled(anchor, _SKETCHES[drawn]) | {IN_FULL: 1}
 
     def _reshaping(

@@ -89,7 +89,7 @@ def _transposed(target: Any, source: Any, start: int, stride: int, rows: int, co
 
 
 @helper
-def _to_cache_line(scratch: Any) -> int:
+def _to_cache_line(scratch: Any) -> Any:
     return -np.int64(scratch.ctypes.data // 4) % LANES
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import takewhile
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,11 @@ class ModelCall:
 
     def unfused(self) -> AbstractContextManager[None]:
         """The modules' own forwards again, which autograd can follow."""
-        modules = self.fusions.forwards if self.fusions else ()
+        # Gradients begin at the first edit, so the layers below it can stay fused.
+        below = takewhile(lambda layer: not any(part._forward_hooks for part in layer.modules()), self.layers)
+        modules = (
+            self.fusions.forwards.keys() - {part for one in below for part in one.modules()} if self.fusions else ()
+        )
         return overridden([(module, "forward", MethodType(type(module).forward, module)) for module in modules])
 
     def recomputing(self) -> AbstractContextManager[None]:

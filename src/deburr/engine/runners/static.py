@@ -37,7 +37,8 @@ class StaticRunner(PackedRunner):
 
     def release(self) -> None:
         """Lets go of the cache, and of the steps that read it."""
-        self._rows, self._pool = RowCache(0), None
+        self._rows = RowCache(0)
+        self._pool: Any = None  # of memory, which all graphs share
         self._steps: dict[Hashable, DecodeStep] = {}
 
     @contextmanager
