@@ -86,12 +86,12 @@ def test_recomputing_keeps_far_less_and_changes_no_bit(bench):
         kept = {}
 
         def keep(tensor, kept=kept):
-            kept[tensor.data_ptr()] = tensor.shape[-1]
+            kept[tensor.data_ptr()] = tensor.shape[-1:]
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             found[recompute] = bench.gradients._in_one_pass(bench.fit, bench.terms, recompute)
-        assert (zoo.MHA["intermediate_size"] in kept.values()) != recompute
+        assert ((zoo.MHA["intermediate_size"],) in kept.values()) != recompute
     assert all(map(torch.equal, *found.values()))
 
 

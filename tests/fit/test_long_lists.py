@@ -22,7 +22,8 @@ def test_which_choices_are_banned(tiny):
     logits[1, my] = 10  # nothing else is left there
     bans = set(map(tuple, tutor._banned(Phrase([7, *said], len(said)), logits).T.tolist()))
     always = {(row, my) for row in range(len(said)) if row != 1}
-    assert len(said) > 5 and bans == always | {(0, you), (2, the), (3, said[3])}
+    assert [words.decode(said[row]) for row in (3, 4)] == [" ", "z"]
+    assert bans == always | {(0, you), (2, the), (4, said[4])}
 
 
 def test_a_ban_moves_its_probability_to_the_rest_in_proportion():

@@ -35,11 +35,12 @@ def test_markers_can_name_a_file(config_file, name):
     [
         ("a.csv", "delve\ntapestry", "needs a header"),
         ("a.csv", "marker\nwell, well", "more cells than the header"),
+        ("a.csv", "marker,n\ndelve,1\nTotal,1", "may not be a marker"),
         ("a.txt", "delve\t3", "looks like a row"),
         ("a.json", "[1]", "a list of markers"),
         ("a.txt", "\n".join(map(str, range(100_001))), "over 100,000"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_is_unclear(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

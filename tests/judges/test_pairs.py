@@ -63,6 +63,7 @@ def test_every_form_gives_the_same_pair(tmp_path, form, suffix):
     [
         ({"prompt": "a", "completion": "b", "label": True}, "line 2 has no `chosen`"),
         ({"chosen": "It is.", "rejected": "Superb!"}, "has no `prompt`"),
+        ({"prompt": "", "chosen": "It is.", "rejected": "It was."}, "has no `prompt`"),
         ({"chosen": said("a", "b"), "rejected": said("c", "d")}, "the same up to their last reply"),
         ({"prompt": "a", "chosen": said("b"), "rejected": said("c")}, "end with the assistant's turn"),
         ({"prompt": "a", "chosen": 1, "rejected": 2}, "line 2"),

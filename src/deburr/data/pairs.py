@@ -59,7 +59,7 @@ def _pairs(source: object, rows: Iterable[Row], column: str | None, names: Seque
             raise InputError(f"{where}: `chosen` and `rejected` must be the same up to their last reply")
         if before:
             given = cells | {"prompt": before}, "prompt"
-        elif cells.get(name):
+        elif name in cells:
             given = cells | {name: _transcript(unspelt(where, cells[name]))}, name
         else:  # the prompt is what both texts begin with
             cut = max(map(os.path.commonprefix([chosen, rejected]).rfind, " \n"))
@@ -67,7 +67,7 @@ def _pairs(source: object, rows: Iterable[Row], column: str | None, names: Seque
             chosen, rejected = chosen[cut + 1 :], rejected[cut + 1 :]
         asked = next(conversations(source, [(where, given[0])], given[1]), None)
         if asked is None:
-            raise InputError(f"{where} has no `prompt`, and its two sides do not begin with one")
+            raise InputError(f"{where} has no `prompt`")
         if chosen != rejected:
             yield Pair(asked, chosen, rejected)
 

@@ -79,7 +79,10 @@ def _from_table(path: Path, text: str) -> list[str]:
             raise InputError(f"{path}, line {rows.line_num}: broken quoting") from None
         if wide := next((cells for cells in body if any(cells[len(names) :])), None):
             raise InputError(f"{path}: {wide[0]!r} has more cells than the header; put quotes around {separator!r}")
-        return [cells[column].strip() for cells in body if len(cells) > column]
+        markers = [cells[column].strip() for cells in body if "".join(cells[column : column + 1]).strip()]
+        if markers and markers[-1] in ("Total", "TOTAL", "```"):
+            raise InputError(f"{path}: its last row, {markers[-1]!r}, may not be a marker. Delete it, or move it up.")
+        return markers
     raise InputError(f"{path} needs a header that calls one column `marker`")
 
 
