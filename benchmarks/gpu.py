@@ -120,7 +120,8 @@ def kill_and_resume(model: str, folder: Path) -> Iterator[Check]:
     yield "kill and resume", process.returncode < 0 and len(first) == len(second) == 3, detail
 
 
-def speed(model: str, output: Path) -> list[str]:
+def speed(model: str, output: Path, seconds: int) -> list[str]:
+    """No edit takes a habit out of random weights, so trials are abandoned late. That is the search's worst case."""
     plain = Plain(model)
     target, neutral = workload(plain)
     plain.generate(target[:2], 3)
@@ -130,23 +131,24 @@ def speed(model: str, output: Path) -> list[str]:
     first, ours = (timed(lambda: engine.generate(neutral, 100)) for _ in range(2))  # noqa: F821
     del engine
     release_memory()
-    study = timed(
-        lambda: subprocess.run(command(model, output, "--study.trials", TRIALS), check=True, capture_output=True)
-    )
-    complete = sum(one.state == "complete" for one in Result.read(output).trials)
+    run = command(model, output, "--study.trials", TRIALS, "--study.timeout", seconds)
+    study, trials = timed(lambda: subprocess.run(run, check=True, capture_output=True)), Result.read(output).trials
+    counts = f"{len(trials)}, {sum(one.state == 'complete' for one in trials)}"
     return [
         f"{theirs / ours:.1f}x",
         f"{theirs / first:.1f}x",
         f"{study:.0f}",
-        f"{TRIALS * trial / study:.1f}x",
-        str(complete),
+        f"{len(trials) * trial / study:.1f}x",
+        counts,
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1b", "8b"])
-    shapes, passed = parser.parse_args().shapes, True
+    parser.add_argument("--seconds", type=int, default=100, help="after which a study starts no trial")
+    arguments = parser.parse_args()
+    shapes, passed = arguments.shapes, True
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "There is no GPU, so this is the CPU.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -165,12 +167,12 @@ def main() -> None:
             "with its capture",
             "study s",
             "against the plain loop",
-            "complete trials",
+            "trials, and complete",
             header=True,
         )
         for name, model in zip(shapes, models):
             release_memory()
-            row(name, *speed(model, folder / f"study-{name}"))
+            row(name, *speed(model, folder / f"study-{name}", arguments.seconds))
     sys.exit(not passed)
 
 

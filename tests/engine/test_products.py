@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 import zoo
 from deburr import Engine
-from deburr.engine.cpu import matmul, products
+from deburr.engine.cpu import arrays, matmul, products
 from deburr.model.loading import load_model
 from deburr.model.source import ModelSource
 
@@ -70,3 +71,19 @@ def test_weights_that_another_module_reads_are_not_packed(tiny):
     read = model.model.layers[0].mlp.down_proj
     model.model.norm.register_forward_hook(lambda _, __, output: output + read.weight[:, 1] / 100)
     assert not Engine(model, zoo.tokenizer()).runner.call.may_pack
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_experts_share_a_product_however_their_rows_fall(dtype, threads, monkeypatch):
+    if not matmul.available(dtype):
+        pytest.skip("this processor has no kernel of ours in that dtype")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    stack, counts = torch.randn(7, 128, 64).to(dtype), [0, 1, 13, 0, 0, 6, 0]
+    inputs, product = torch.randn(sum(counts), 64).to(dtype), products.Direct([stack])
+    expected = torch.cat([rows.double() @ weight.double().T for rows, weight in zip(inputs.split(counts), stack)])
+    for packed in (False, True):
+        product.pack(packed)
+        found = arrays.tensor(product.on_array(arrays.array(inputs), np.cumsum([0, *counts])))
+        torch.testing.assert_close(found.double(), expected, rtol=0.01, atol=0.01)
