@@ -7,7 +7,7 @@ quickstart: .venv/installed
 	$(BIN)/deburr run configs/quickstart.toml
 
 test: .venv/installed-dev llama.cpp
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

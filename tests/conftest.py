@@ -5,6 +5,7 @@ os.environ.update(
     OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error"
 )
 
+import gc
 import logging
 import shutil
 import signal
@@ -16,6 +17,13 @@ import zoo
 from deburr.cli.main import main
 from deburr.data.sources import built_in
 from studies import run_study, write_study
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Every simulated shortage of memory collects garbage, which would walk all the libraries' objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
