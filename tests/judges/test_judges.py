@@ -82,6 +82,12 @@ def test_a_study_by_a_function_asks_once_and_stores_no_way_to_run_it(config_file
         run_study(file)
 
 
+@pytest.mark.usefixtures("brief_studies")
+def test_a_judge_that_passes_nothing_gives_nothing_to_learn_from(config_file):
+    with pytest.raises(InputError, match="tells no better reply from a worse one"):
+        run_study(judged(config_file, '"judges.py:f"', "def f(prompt, reply): return True"))
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [("None", "must return a bool"), ("41", "not 41"), ("float('nan')", "not nan"), ("1 / 0", "ZeroDivisionError")],

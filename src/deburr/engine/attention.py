@@ -189,7 +189,7 @@ def mix(folded: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Opt
     scores = folded.float() @ keys.float().mT * options.scale
     if options.softcap is not None:
         scores = options.softcap * torch.tanh(scores / options.softcap)
-    scores = scores + mask
+    scores = scores + mask.float()
     if options.sinks is not None:
         sinks = options.sinks.float()[:, None].expand(-1, new).reshape(1, keys.shape[1], -1, 1)
         scores = torch.cat((scores, sinks.expand(len(scores), -1, -1, -1)), -1)

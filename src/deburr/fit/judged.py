@@ -26,6 +26,10 @@ class JudgedTutor(WordingTutor):
     """
 
     samples: ClassVar[int] = 512
+    nothing_to_fit: ClassVar[str] = (
+        "the judge of {} tells no better reply from a worse one to the same fit prompt, so there is nothing to fit. "
+        "Give it `pairs`, or prompts on which the model only sometimes shows the habit"
+    )
 
     def first(self, chance: random.Random) -> Lesson:
         engine, task, given = self.variation.engine, self.variation.task, []

@@ -34,17 +34,18 @@ class Tutor:
     habit: Habit
     samples: ClassVar[int] = 256  # of the original's replies
     whole: ClassVar[bool] = False
+    nothing_to_fit: ClassVar[str] = (
+        "no reply to the fit prompts of {} shows the behaviour, so there is nothing to fit. "
+        "Give it fit prompts like its search prompts"
+    )
 
     def first(self, chance: random.Random) -> Lesson:
         original, tokens = Subject(self.variation.engine), self.variation.task.conditions.max_new_tokens
         for attempt, count in enumerate((self.samples, _LAST_RESORT)):
             lesson = self._gather(original, count, tokens, -attempt, chance)
-            if lesson.slips or lesson.examples or lesson.replies:
+            if lesson.slips or lesson.examples or lesson.replies or self.habit.pairs:
                 return lesson
-        raise InputError(
-            f"no reply to the fit prompts of {set_name(self.habit.name)} shows the behaviour, so there is nothing to "
-            "fit. Give it fit prompts like its search prompts, and start again in another output."
-        )
+        raise InputError(f"{self.nothing_to_fit.format(set_name(self.habit.name))}, and start again in another output.")
 
     def with_survivors(self, lesson: Lesson, edited: Subject, number: int, chance: random.Random) -> Lesson:
         tokens = self.variation.task.conditions.max_new_tokens
