@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from deburr.errors import InputError
 
-CACHE_LINE = 64
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 # Hierarchy under the cgroup root, limit file, usage file, and the statistic for pages the kernel can reclaim.
 _CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
@@ -25,12 +23,6 @@ def parse_size(size: int | str) -> int:
         if count := int(float(number) * (1024 if binary else 1000) ** power):
             return count
     raise InputError(f'{size!r} is not a positive amount of memory, such as "6GB" or "512MiB"')
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
-    block = np.empty(count + CACHE_LINE, np.uint8)
-    return block[-block.ctypes.data % CACHE_LINE :][:count]
 
 
 def resident_bytes() -> int:

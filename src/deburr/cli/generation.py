@@ -38,7 +38,8 @@ def generate(arguments: Namespace) -> None:
     ):  # all of it, so a bad line fails first
         raise InputError(f"{arguments.prompts} has no prompts: it is empty")
     engine = load_engine(arguments, planner)
-    from deburr.data.chat import NO_TEMPLATE, require_room
+    from deburr.data.chat import NO_TEMPLATE
+    from deburr.data.encoded import encode
     from deburr.engine.noise import Copies
 
     if not engine.tokenizer.chat_template:
@@ -46,11 +47,8 @@ def generate(arguments: Namespace) -> None:
 
     def encoded() -> Iterator[tuple[str, list[int]]]:
         for conversation in read_conversations(arguments.prompts, arguments.column):
-            tokens = engine.chat.encode(conversation, arguments.system_prompt)
-            require_room(
-                f"{conversation.where}: the prompt", len(tokens), arguments.max_new_tokens, engine.context_length
-            )
-            yield conversation.prompt, tokens
+            asked = conversation.with_system(arguments.system_prompt)
+            yield asked.prompt, encode(engine.chat, asked, "", arguments.max_new_tokens, engine.context_length).tokens
 
     deque(encoded(), maxlen=0)
     if engine.device.type == "cpu" and planner.batch_size is None:

@@ -74,8 +74,11 @@ def scan(arguments: Namespace) -> None:
 def _prompts(arguments: Namespace) -> list[Conversation]:
     if arguments.prompts is not None:
         return read_source(PromptSource(path=arguments.prompts, column=arguments.column))
-    sets = (read_source(PromptSource(path=SHIPPED / "datasets" / f"{name}.txt")) for name in _VARIED)
-    return [one for some in sets for one in random.Random(0).sample(some, _EACH)]
+    return [one for name in _VARIED for one in random.Random(0).sample(_shipped(name), _EACH)]
+
+
+def _shipped(name: str) -> list[Conversation]:
+    return read_source(PromptSource(path=SHIPPED / "datasets" / f"{name}.txt"))
 
 
 def _require_sensible(arguments: Namespace, prompts: Sequence[Conversation]) -> None:
@@ -103,7 +106,7 @@ def _recipe(
     def rows(name: str, conversations: Sequence[Conversation]) -> str:
         return beside(f"{name}.jsonl", [json.dumps({"messages": one.messages}) for one in conversations])
 
-    sets = (read_source(PromptSource(path=SHIPPED / "datasets" / f"{name}.txt")) for name in ("questions", *_VARIED))
+    sets = map(_shipped, ("questions", *_VARIED))
     neutral = next(filter(None, ([one for one in some if identity(one) not in taken] for some in sets)), [])
     if len(markers) > _IN_THE_RECIPE:
         listed = beside("markers.txt", list(map(as_line, markers)))

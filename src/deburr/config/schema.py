@@ -148,15 +148,14 @@ class JudgeSpec(Section):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        given = {key for key in ("function", "model", "label", "question", "url") if getattr(self, key) is not None}
+        kinds = {"function", "model", "label", "question", "url"}
+        given = {key for key in kinds if getattr(self, key) is not None}
         if given not in ({"function"}, {"model", "label"}, {"model", "question"}, {"url", "model", "question"}):
             raise ValueError(
                 'must be "file.py:function", or a table with `model` and `label`, `model` and `question`, '
                 "or `url`, `model` and `question`"
             )
-        if self.url is None and (
-            unused := self.model_fields_set - given - {"function", "model", "label", "question", "url"}
-        ):
+        if self.url is None and (unused := self.model_fields_set - kinds):
             raise ValueError(f"`{min(unused)}` goes with `url`")
         return self
 

@@ -173,16 +173,19 @@ def _attend_block(block: _Block, queries: Tensor, keys: Tensor, values: Tensor, 
         for part in (keys, values)
     )
     age = block.positions.repeat(1, group)[:, None, :, None] - torch.arange(length, device=keys.device)
-    visible = (age >= 0) & (age < (options.window or _NO_WINDOW))
-    mixed = mix(
-        folded, keys, values, torch.zeros_like(age, dtype=keys.dtype).masked_fill_(~visible, -torch.inf), options, new
-    )
+    mixed = mix(folded, keys, values, mask_by(age, options.window, keys.dtype), options, new)
     mixed = mixed.unflatten(2, (group, new)).permute(0, 3, 1, 2, 4).reshape(rows * new, key_heads * group, -1)
     return mixed.index_select(0, block.real)
 
 
+def mask_by(age: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """To be added to the scores. `age` is how many positions a key lies before its query."""
+    hidden = (age < 0) | (age >= window) if window else age < 0
+    return torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
 def mix(folded: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: Options, new: int) -> Tensor:
-    """Attention itself, for queries of [rows, key heads, group * new, width]. The mask is added to the scores."""
+    """Attention itself, for queries of [rows, key heads, group * new, width]."""
     if options.softcap is None and options.sinks is None and not (keys.is_cpu and torch.is_grad_enabled()):
         folded = folded if folded.dtype == keys.dtype else folded.to(keys.dtype)
         return nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=options.scale)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from deburr.batching import is_out_of_memory
-from deburr.engine.attention import mix, options_of, window_of
+from deburr.engine.attention import mask_by, mix, options_of, window_of
 from deburr.engine.overrides import overridden
 from deburr.engine.runners.calls import ModelCall
 
@@ -94,9 +94,7 @@ class DecodeStep:
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._shared:
-            age = self.positions.view(-1, 1, 1, 1) - self._keys_at
-            hidden = age < 0 if window is None else (age < 0) | (age >= window)
-            self._shared[window] = torch.zeros_like(age, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._shared[window] = mask_by(self.positions.view(-1, 1, 1, 1) - self._keys_at, window, dtype)
         return self._shared[window]
 
 

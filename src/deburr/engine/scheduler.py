@@ -70,8 +70,11 @@ class Scheduler:
         with runner.session(self._capacity(jobs), rows=self._rows(jobs)), runner.call.packed(passes):
             while self._waiting or self._reading or self._decoding:
                 self._admit()
-                drawing = [job for job in self._decoding if isinstance(job, Drawing)]
-                if isinstance(runner, StaticRunner) and drawing and not self._reading:
+                if (
+                    isinstance(runner, StaticRunner)
+                    and not self._reading
+                    and (drawing := [job for job in self._decoding if isinstance(job, Drawing)])
+                ):
                     self._run_on(runner, drawing, finish)
                     continue
                 planned = list(self._decode_steps()) if packs or not self._reading else []

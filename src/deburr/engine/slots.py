@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deburr.batching.memory import aligned_bytes
+from deburr.model.residence import aligned_bytes
 
 
 class SlotCache:

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from deburr.data.encoded import Prompt
+from deburr.edit.live import Subject
 from deburr.fit.lessons import GROUP, WordingTutor
 from deburr.fit.losses import Aims, Term, preferred
 from deburr.fit.repairs import Text, parting_of, phrase_of
 from deburr.fit.state import Example, Lesson
-from deburr.measure.passages import unzipped
 from deburr.measure.replies import Outcome, with_spans
 from deburr.measure.requests import encoded
+from deburr.measure.slips import logprobs_of
 
 _GIVEN = 400  # pairs at most
 _EXAMPLES = GROUP // 2  # in a group, if they are all there is
@@ -74,9 +75,5 @@ class JudgedTutor(WordingTutor):
         limit, temperature = self.variation.task.conditions.max_new_tokens, self._replies.decoding.temperature
         sides = [[phrase_of(side, parting_of(*pair), limit) for side in pair] for pair in pairs]
         phrases = [phrase for both in sides if all(side.length for side in both) for phrase in both]
-        logprobs = self.variation.engine.read(
-            *unzipped([phrase.passage for phrase in phrases]),
-            lambda row, logits: float(phrases[row].logprobs(logits / temperature).sum()),
-            key="whole replies",
-        )
+        logprobs = logprobs_of(Subject(self.variation.engine), phrases, temperature, key="whole replies")
         return list(map(Example, phrases[::2], phrases[1::2], zip(logprobs[::2], logprobs[1::2])))

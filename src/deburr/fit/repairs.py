@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from deburr.data.encoded import Prompt
+from deburr.edit.live import Subject
 from deburr.engine import Engine
 from deburr.habits.clauses import closes_sentence, cuts_around, sentence_starts, without
 from deburr.habits.finding import Span
-from deburr.measure.passages import Phrase, Slip, unzipped
+from deburr.measure.passages import Phrase, Slip
 from deburr.measure.replies import Outcome, Replies
-from deburr.measure.slips import slips_in
+from deburr.measure.slips import logprobs_of, slips_in
 
 TAUGHT = 20  # tokens
 _PUSHED, _JUDGED = 4, 5  # tokens of the marked reply that are made unlikely, and of a join that are read
@@ -58,13 +59,7 @@ def repaired_slips(
     marked = [(prompt, outcome) for prompt, outcome in zip(prompts, outcomes) if outcome.finding.spans]
     options = [_cuts(engine, replies, *pair) for pair in marked]
     phrases = [phrase for cuts in options for cut in cuts for phrase in (cut.join, cut.unjoined)]
-    logprobs = iter(
-        engine.read(
-            *unzipped([phrase.passage for phrase in phrases]),
-            lambda row, logits: float(phrases[row].logprobs(logits).sum()),
-            key="joins",
-        )
-    )
+    logprobs = iter(logprobs_of(Subject(engine), phrases, key="joins"))
     slips = []
     for cuts, (_, outcome), plain in zip(options, marked, slips_in(replies.answers, prompts, outcomes)):
         costs = [_WORD_COST * cut.words - min(next(logprobs) - next(logprobs), 0) for cut in cuts]

@@ -22,7 +22,7 @@ _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _UNCOMMON = re.compile(r"[^ -~\n\t\r]")
 _INSIDE_A_WORD = re.compile(r"(?s).{48,}?[^\W_](?=[^\W_])")
 _RE2 = re2.Options()
-_RE2.log_errors, _RE2.case_sensitive = False, False
+_RE2.log_errors, _RE2.case_sensitive, _RE2.max_mem = False, False, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,7 @@ class Patterns:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._linear: list[tuple[Pattern, Any]] = []
         self._others: list[Pattern] = []
-        options = re2.Options()
-        options.log_errors, options.case_sensitive, options.max_mem = False, False, 1 << 30
-        self._set = re2.Set.SearchSet(options)
+        self._set = re2.Set.SearchSet(_RE2)
         for pattern in patterns:
             if compiled := _for_re2(pattern.expression.pattern):
                 self._linear.append((pattern, compiled))

@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
 
 from deburr.data.encoded import Prompt
 from deburr.edit.live import Subject
@@ -39,12 +42,15 @@ def _first_slip(answers: Answers, prompt: list[int], outcome: Outcome, lead_in: 
     return Slip(prompt + reply[:end], end - start, start == first)
 
 
+def logprobs_of(subject: Subject, phrases: Sequence[Phrase], temperature: float = 1.0, **options: Any) -> list[float]:
+    """Of each whole phrase."""
+
+    def total(row: int, logits: Tensor) -> float:
+        return float(phrases[row].logprobs(logits if temperature == 1 else logits / temperature).sum())
+
+    return subject.read(*unzipped([phrase.passage for phrase in phrases]), total, **options)
+
+
 def margin(subject: Subject, slips: Sequence[Phrase]) -> float:
     """The mean negative log-probability of the slips: how far the model is from saying them."""
-    totals = subject.read(
-        *unzipped([slip.passage for slip in slips]),
-        lambda row, logits: float(slips[row].logprobs(logits).sum()),
-        repeated=True,
-        key="margin",
-    )
-    return -sum(totals) / len(totals)
+    return -sum(logprobs_of(subject, slips, repeated=True, key="margin")) / len(slips)

@@ -6,13 +6,21 @@ import sys
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deburr.batching.memory import CACHE_LINE, aligned_bytes, free_host_bytes
+from deburr.batching.memory import free_host_bytes
 
+CACHE_LINE = 64
 _SHARE_OF_MEMORY = 0.7  # a larger model stays mapped, so that the system can page it out
 _moved: WeakSet[nn.Module] = WeakSet()
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Starts on a cache line. NumPy asks for huge pages, which are cheaper to touch and to walk than torch's."""
+    block = np.empty(count + CACHE_LINE, np.uint8)
+    return block[-block.ctypes.data % CACHE_LINE :][:count]
 
 
 def is_resident(model: nn.Module) -> bool:

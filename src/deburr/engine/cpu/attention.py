@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from deburr.batching.memory import CACHE_LINE
 from deburr.engine.cpu.arrays import LANES
 from deburr.engine.cpu.simd import (
     exp,
@@ -28,6 +27,7 @@ from deburr.engine.cpu.simd import (
     sum_fours,
     where_less,
 )
+from deburr.model.residence import CACHE_LINE
 
 _MASKED = -1e30
 _KEYS_AHEAD = 24

@@ -50,7 +50,7 @@ class ModelCall:
 
             self.fusions = fusions.Fusions(model)
         self.may_pack = False
-        self.variants = torch.empty(0)  # of the tokens in the pass that is running
+        self.variants = torch.empty(0)  # of the tokens in the static runner's pass
         self._on_onednn = invariant and on_onednn(model)
         self._invariance: Callable[[], AbstractContextManager[Any]] = nullcontext
         if self._on_onednn and not (self.fusions and all(map(self.fusions.covers, self.layers))):
@@ -111,7 +111,6 @@ class ModelCall:
         self.rotary.lengths = np.maximum(prompt_lengths, positions + 1).reshape(rows, -1)
         kept = index_on(np.flatnonzero(left <= np.repeat([feed.keep for feed in feeds], counts)), self.device)
         tokens = np.array([token for feed in feeds for token in feed.tokens])
-        self.variants = index_on(np.repeat([feed.lane.variant for feed in feeds], counts), self.device)
         recording = torch.is_grad_enabled()
         inputs = {"input_ids": index_on(tokens, self.device).view(rows, -1), "use_cache": use_cache and not recording}
         if "position_ids" in self._arguments:

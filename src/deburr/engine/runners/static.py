@@ -124,6 +124,8 @@ class StaticRunner(PackedRunner):
         return step, rows
 
     def _pass(self, feeds: Sequence[Feed]) -> attention.Pass:
+        variants = np.repeat([feed.lane.variant for feed in feeds], [len(feed.tokens) for feed in feeds])
+        self.call.variants = index_on(variants, self.call.device)
         return attention.Pass(feeds, self._slots, self._windows, in_tiles=True)
 
 
