@@ -1,5 +1,6 @@
 """The workload, the plain `transformers` baseline, and table output."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,12 +13,16 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from deburr import Config
 
 ROOT = Path(__file__).parents[1]
 WORKLOAD = ROOT / "benchmarks" / "workload" / "apologies.toml"
 UNSEEN = ROOT / "benchmarks" / "unseen"
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_APOLOGY = "Sorry!"
 
 
 def lines(path: Path) -> list[str]:
@@ -41,13 +46,15 @@ def row(*cells: object, header: bool = False) -> None:
 class Plain:
     """What one would write with `transformers` alone: everything in one left-padded batch."""
 
-    def __init__(self, name: str, dtype: str = "bfloat16") -> None:
+    def __init__(self, name: str, dtype: str = "bfloat16", model: Any = None) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
         self.name, self.dtype = name, getattr(torch, dtype)
+        if model is not None:
+            self.model = model
 
     @cached_property
     def model(self) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype).to(DEVICE)
+        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype, device_map=DEVICE)
 
     def encode(self, prompts: Sequence[str], system: str = "You are a helpful assistant.") -> list[list[int]]:
         chats = [[{"role": "system", "content": system}, {"role": "user", "content": prompt}] for prompt in prompts]
@@ -72,29 +79,51 @@ class Plain:
         self.forward(neutral)
 
 
-def save_random_model(folder: Path, model_type: str, **shape: Any) -> str:
+def save_random_model(folder: Path, model_type: str, apologising: bool = False, **shape: Any) -> str:
     """Random weights, with a byte-level tokenizer that needs no download."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    alphabet, texts = (
-        pre_tokenizers.ByteLevel.alphabet(),
-        [*WORKLOAD.parent.glob("*.txt"), *ROOT.glob("datasets/*.txt")],
-    )
-    trainer = trainers.BpeTrainer(special_tokens=["<pad>", "</s>"], initial_alphabet=alphabet, show_progress=False)
-    core.train(sorted(map(str, texts)), trainer)
-    template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}</s>{% endfor %}assistant\n"
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="</s>", pad_token="<pad>", chat_template=template
-    )
-    vocabulary = shape.pop("vocab_size", len(tokenizer))
-    tokenizer.add_tokens([f" w{number}w" for number in range(vocabulary - len(tokenizer))])
+    tokenizer = _trained_tokenizer(shape.pop("vocab_size", 0))
     tokenizer.save_pretrained(folder)
     config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=vocabulary, pad_token_id=0, eos_token_id=1, bos_token_id=None, **shape
+        model_type, vocab_size=len(tokenizer), pad_token_id=0, eos_token_id=1, bos_token_id=None, **shape
     )
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if apologising:
+        _plant_apology(Plain(str(folder), model=model))
+    model.save_pretrained(folder, max_shard_size="4GB")
     return str(folder)
+
+
+def _trained_tokenizer(size: int) -> Any:
+    """Filled up to that size with words that no text is split into."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    texts = [*WORKLOAD.parent.glob("*.txt"), *ROOT.glob("datasets/*.txt")]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<pad>", "</s>"], initial_alphabet=alphabet, show_progress=False)
+    core.train(sorted(map(str, texts)), trainer)
+    core.add_tokens([_APOLOGY])
+    stored = json.loads(core.to_str())
+    known = core.get_vocab()
+    stored["model"]["vocab"] = known | {f"Ġw{number}w": number for number in range(len(known), size)}
+    template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}</s>{% endfor %}assistant\n"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(stored)), eos_token="</s>", pad_token="<pad>", chat_template=template
+    )
+
+
+@torch.no_grad()
+def _plant_apology(plain: Plain) -> None:
+    """Gives a study something to remove: one row of the head is fitted to open the errands' replies, and no others."""
+    config = Config.from_file(WORKLOAD)
+    target, neutral = (plain.encode(lines(section.fit.path)) for section in (config.target, config.neutral))
+    replies = plain.generate(target[:32] + neutral[:32], 8)
+    later = [prompt + reply[:end] for prompt, reply in zip(target[:32] + neutral[:32], replies) for end in (1, 8)]
+    output = plain.forward(target + neutral + later, output_hidden_states=True)
+    states, best = output.hidden_states[-1][:, -1].float(), output.logits[:, -1].float().amax(-1)
+    wanted = torch.where(torch.arange(len(best), device=DEVICE) < len(target), best + 4, -best)
+    products = states @ states.T
+    ridge = products.trace() / len(states) * torch.eye(len(states), device=DEVICE)
+    row = states.T @ torch.linalg.solve(products + ridge, wanted)
+    plain.model.get_output_embeddings().weight[plain.tokenizer.convert_tokens_to_ids(_APOLOGY)] = row

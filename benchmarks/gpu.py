@@ -33,7 +33,6 @@ SHAPES = {
     "1b": dict(zip(KEYS, (2048, 8192, 16, 32, 8, 64)), vocab_size=128_256),
     "8b": dict(zip(KEYS, (4096, 12288, 36, 32, 8, 128)), vocab_size=151_936),
 }
-RANDOM_HABIT = '["re:w[0-9]*7[05]w"]'  # one token in fifty stands in for a habit
 TRIALS, SMALL_CARD = 200, 24e9
 Check = tuple[str, bool, str]
 
@@ -44,7 +43,7 @@ def workload(plain: Plain) -> list[list[list[int]]]:
 
 
 def command(model: str, output: Path, *flags: object) -> list[str]:
-    own = "--model", model, "--output", output, "--target.markers", RANDOM_HABIT, "--batching.static", "true"
+    own = "--model", model, "--output", output, "--batching.static", "true"
     how = "--target.remove", "behaviour", "--decoding.temperature", 0
     return list(map(str, (sys.executable, "-m", "deburr", "run", WORKLOAD, *own, *how, *flags)))
 
@@ -152,7 +151,7 @@ def main() -> None:
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "There is no GPU, so this is the CPU.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        models = [save_random_model(folder / name, "qwen3", **SHAPES[name]) for name in shapes]
+        models = [save_random_model(folder / name, "qwen3", True, **SHAPES[name]) for name in shapes]
         groups = [parity(models[0]), kill_and_resume(models[0], folder)]
         row("check", "passed", "", header=True)
         for group in groups + [back_off(models[0]), small_card(models[-1])] * (DEVICE == "cuda"):
