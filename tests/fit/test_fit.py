@@ -63,11 +63,11 @@ def test_a_step_that_does_not_fit_is_split_and_adds_up_the_same(bench, monkeypat
     expected, engine, sizes = bench.gradients.of(bench.fit, bench.terms), bench.model.engine, []
     recorded = engine.differentiable_logits
 
-    def limited(sequences, keep, recompute):
+    def limited(sequences, *others):
         if len(sequences) > 2 and shortage == "raised":
             raise torch.OutOfMemoryError
         sizes.append(len(sequences))
-        return recorded(sequences, keep, recompute)
+        return recorded(sequences, *others)
 
     monkeypatch.setattr(engine, "differentiable_logits", limited)
     if shortage == "predicted":

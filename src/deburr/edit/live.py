@@ -45,8 +45,9 @@ class Subject:
     def read(self, *args: Any, repeated: bool = False, **kwargs: Any) -> list[Any]:
         """`repeated` says that other edits will read the same sequences, so the unedited layers are worth keeping."""
         layers = [writer.layer for writer in self.writers if writer.name in self.edit.projections]
+        kwargs.setdefault("unchanged_layers", min(layers, default=0) if repeated else 0)
         with self._applied():
-            return self.engine.read(*args, unchanged_layers=min(layers, default=0) if repeated else 0, **kwargs)
+            return self.engine.read(*args, **kwargs)
 
     def _applied(self) -> AbstractContextManager[None]:
         runner = self.engine.runner

@@ -55,6 +55,9 @@ class Fit:
     offsets: Tensor  # [branches, habits * rank, hidden]: added to the directions
     taught: dict[str, Taught] = field(default_factory=dict)  # for each habit whose meaning stays
 
+    def to(self, device: torch.device) -> "Fit":
+        return Fit(self.strengths.to(device), self.offsets.to(device), self.taught)
+
 
 class Space:
     """With a fit, parameters rescale and reshape it. Without one, they draw a bell curve over the layers.
@@ -72,7 +75,7 @@ class Space:
         self.branches = {
             branch: row for row, branch in enumerate(dict.fromkeys((s.layer, s.branch) for s in self.sites))
         }
-        self._gains = {site.name: torch.tensor(site.gain) for site in self.sites if site.gain is not None}
+        self._gains = torch.tensor([[site.gain or [1.0] * self.hidden] for site in self.sites])
         self.ranges = self._curve_ranges() if fit is None else self._fitted_ranges()
         self.ranges |= {f"share_{habit + 1}": Range(0.6, 1 / 0.6, log=True) for habit in range(1, len(directions))}
 
@@ -89,23 +92,21 @@ class Space:
 
     def edit(self, params: Params, fit: Fit | None = None) -> Edit:
         """Of the space's own fit or the given one, in which it is differentiable. A missing parameter does nothing."""
-        fit, projections = fit or self.fit, {}
+        fit, device = fit or self.fit, fit.offsets.device if fit else None
         shares = torch.tensor([params.get(f"share_{habit + 1}", 1.0) for habit in range(len(self.directions))])
         shared = params.get("direction_layer", self._shared_layer()) if self.settings.directions == "shared" else None
-        for site in self.sites:
-            row = self.branches[site.layer, site.branch]
-            basis = torch.cat([one.at(site.layer if shared is None else shared) for one in self.directions])
-            if fit is None:
-                strengths = shares * self._curve(params, site)
-                if strengths.max() < _NEGLIGIBLE:
-                    continue
-            else:
-                strengths = fit.strengths[row] * self._reshaping(params, site) * shares
-                basis = basis + params.get("refinement", 1.0) * fit.offsets[row]
-            # Behind a norm, the stream receives gain * output, so gain * direction is what must leave the output.
-            basis = basis * self._gains[site.name] if site.name in self._gains else basis
-            projections[site.name] = Projection(orthonormal(basis), strengths.repeat_interleave(self.rank))
-        return Edit(projections)
+        layers = [site.layer if shared is None else shared for site in self.sites]
+        at = {layer: torch.cat([one.at(layer) for one in self.directions]) for layer in set(layers)}
+        shape = torch.tensor([(self._reshaping if fit else self._curve)(params, site) for site in self.sites])
+        bases, strengths = torch.stack([at[layer] for layer in layers]).to(device), (shape[:, None] * shares).to(device)
+        if fit is not None:
+            rows = [self.branches[site.layer, site.branch] for site in self.sites]
+            bases = bases + params.get("refinement", 1.0) * fit.offsets[rows]
+            strengths = strengths * fit.strengths[rows]
+        # Behind a norm, the stream receives gain * output, so gain * direction is what must leave the output.
+        bases = orthonormal(bases * self._gains.to(device))
+        each = zip(self.sites, map(Projection, bases.unbind(), strengths.repeat_interleave(self.rank, 1).unbind()))
+        return Edit({site.name: one for site, one in each if fit or one.strengths.max() >= _NEGLIGIBLE})
 
     def _depth(self, site: Site) -> float:
         return (site.layer - self.first_layer) / max(self.layers - 1 - self.first_layer, 1)

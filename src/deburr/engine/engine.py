@@ -17,11 +17,13 @@ from deburr.data.conversation import Asked, Conversation
 from deburr.decoding import GREEDY, Decoding
 from deburr.engine import gradients, noise
 from deburr.engine.beams import BeamSearch
-from deburr.engine.jobs import Drawing, Job, Reading
+from deburr.engine.jobs import Drawing, Job, Reading, Streaming
 from deburr.engine.logits import best_tokens
+from deburr.engine.memo import BYTES_KEPT
 from deburr.engine.runners.selection import choose_runner
 from deburr.engine.runners.static import StaticRunner
 from deburr.engine.scheduler import Limits, Scheduler, tokens_held
+from deburr.engine.step import Stream
 from deburr.errors import InputError
 from deburr.model.loading import context_length, end_tokens, load_model, load_tokenizer
 from deburr.model.source import ModelSource
@@ -77,6 +79,7 @@ class Engine:
         inner = getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         self._bytes_per_token_read = 4 * (4 * inner + 8 * hidden)
+        self._stream_bytes = hidden * model.dtype.itemsize
         self._heads = getattr(config, "num_attention_heads", None) or 1
         self._offloaded_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_meta)
         self.logit_bytes = _CPU_LOGITS if self.device.type == "cpu" else _ACCELERATOR_LOGITS
@@ -201,19 +204,36 @@ class Engine:
     ) -> list[Any]:
         """`reduce(index, logits)` for the logits after each sequence's last `keep[index]` tokens.
 
-        `unchanged_layers` promises that so many first layers are as loaded, so their work is kept for the same call.
+        `unchanged_layers` promises that so many first layers are as loaded, so their work is kept for the next call.
         """
         encoded = self.encode(sequences)
+        depth = unchanged_layers and unchanged_layers * self._may_keep(sum(map(len, encoded)) * self._stream_bytes)
+        streams = self._streams(encoded, depth, batch_size, prefill_chunk)
 
         def job(index: int) -> Job:
             if not 1 <= keep[index] <= len(encoded[index]):
                 raise InputError(f"cannot keep {keep[index]} outputs of {len(encoded[index])} tokens")
-            return Reading(encoded[index], keep[index], partial(reduce, index))
+            reading = Reading(encoded[index], keep[index], partial(reduce, index))
+            reading.stream = streams[index] if streams else None
+            return reading
 
-        with self.runner.call.memo.below(unchanged_layers, self.planner):
-            return self._run(
-                job, len(encoded), key, lambda _, result: result, batch_size, prefill_chunk, GREEDY, residuals
-            )
+        return self._run(job, len(encoded), key, _as_it_is, batch_size, prefill_chunk, GREEDY, residuals)
+
+    def _streams(self, sequences: Sequence[list[int]], depth: int, *batching: Any) -> list[Stream] | None:
+        """After the first `depth` layers, if this model's layers can be skipped."""
+        memo = self.runner.call.memo
+        if not (depth and memo.layers and self.runner.traits.packs):
+            return None
+
+        def read(missing: list[list[int]]) -> list[Stream]:
+            return self._run(lambda row: Streaming(missing[row]), len(missing), "streams", _as_it_is, *batching)
+
+        # Where rounding follows the batch, a result must not depend on which calls came before.
+        among = 0 if self.invariant else hash(tuple(map(tuple, sequences)))
+        return memo.streams(sequences, depth, among, read, self._may_keep)
+
+    def _may_keep(self, size: int) -> bool:
+        return size <= BYTES_KEPT and self.planner.allow_cache(4 * size, self.runner.call.memo.clear)
 
     def logprobs(self, prompts: Sequence[Prompt], **batching: Any) -> Tensor:
         """Log-probabilities of each reply's first token: [prompts, vocabulary]."""
@@ -252,10 +272,15 @@ class Engine:
         return self.device.type == "cpu" or self.planner.max_memory is not None
 
     def differentiable_logits(
-        self, sequences: Sequence[list[int]], keep: Sequence[int], recompute: bool = False
+        self,
+        sequences: Sequence[list[int]],
+        keep: Sequence[int],
+        recompute: bool = False,
+        unchanged_layers: int = 0,
     ) -> list[Tensor]:
         """As `read`, recorded by autograd. The caller plans the batch."""
-        return gradients.recorded_logits(self.runner, sequences, keep, self.prefill_chunk, recompute)
+        streams = self._streams(sequences, unchanged_layers, None, None)
+        return gradients.recorded_logits(self.runner, sequences, keep, self.prefill_chunk, recompute, streams)
 
     def _run(
         self,
@@ -302,3 +327,7 @@ class Engine:
     def _warm_up(self) -> None:
         """Compiles the last kernel now, so that no call pays for it."""
         best_tokens(torch.zeros(1, 16, dtype=self.model.dtype, device=self.device))
+
+
+def _as_it_is(_: int, result: Any) -> Any:
+    return result

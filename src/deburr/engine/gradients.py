@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deburr.engine.runners import Runner
 from deburr.engine.scheduler import shared_length
-from deburr.engine.step import Feed, Lane
+from deburr.engine.step import Feed, Lane, Stream
 
 _SHORT, _TRACKED = 56, 16  # tokens before the kept ones
 
@@ -20,7 +20,12 @@ def untracked(runner: Runner, length: int, keep: int) -> int:
 
 
 def recorded_logits(
-    runner: Runner, sequences: Sequence[list[int]], keep: Sequence[int], chunk: int, recompute: bool = False
+    runner: Runner,
+    sequences: Sequence[list[int]],
+    keep: Sequence[int],
+    chunk: int,
+    recompute: bool = False,
+    streams: Sequence[Stream] | None = None,
 ) -> list[Tensor]:
     cuts = [untracked(runner, len(tokens), count) for tokens, count in zip(sequences, keep)]
     # Neighbours share their first keys: the short ones in the recorded pass, the long ones before it.
@@ -32,6 +37,7 @@ def recorded_logits(
             tokens, cut = sequences[index], cuts[index]
             shared = shared_length(runner, latest.get(cut > 0), tokens, len(tokens) - cut if cut else keep[index])
             lanes.append(runner.open(len(tokens), len(tokens), latest[cut > 0] if shared else None, shared))
+            lanes[-1].stream = streams[index] if streams else None
             latest[cut > 0] = replace(lanes[-1], tokens=tokens[: cut or None])
         _read(runner, [(lane, sequences[index][: cuts[index]]) for lane, index in zip(lanes, order)], chunk)
         feeds = [Feed(lane, sequences[index][len(lane.tokens) :], keep[index]) for lane, index in zip(lanes, order)]

@@ -11,7 +11,7 @@ from deburr.engine import noise
 from deburr.engine.drafts import Drafter
 from deburr.engine.logits import top_tokens
 from deburr.engine.runners import Runner
-from deburr.engine.step import Feed, Lane
+from deburr.engine.step import Feed, Lane, Stream
 
 
 class Outputs:
@@ -47,6 +47,7 @@ class Job:
     width = 1  # lanes at most
     variant = 0  # which of several edits it meets
     reply_room = 0  # tokens a lane may add after the prompt
+    stream: Stream | None = None  # of the prompt, if it is known
 
     def __init__(self, prompt: list[int]) -> None:
         self.prompt = prompt
@@ -84,6 +85,13 @@ class Reading(Job):
         if sum(map(len, self._pieces)) == self.keep:
             self.result, self.done = self._reduce(torch.cat(self._pieces)), True
             self._pieces.clear()
+
+
+class Streaming(Job):
+    """Takes a sequence's stream from the memo that is recording it."""
+
+    def take(self, outputs: Outputs, rows: range, runner: Runner) -> None:
+        self.result, self.done = runner.call.memo.stream_of(self.lanes[0]), True
 
 
 class Drawing(Job):

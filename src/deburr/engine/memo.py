@@ -1,82 +1,69 @@
-"""Keeps what the first layers computed for a pass, and skips them when the same pass comes again."""
+"""Keeps what the unedited first layers make of a sequence, so that later passes over it can start above them."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
-from deburr.batching import BatchPlanner
 from deburr.engine.attention import Pass
 from deburr.engine.overrides import overridden
 from deburr.engine.recognition import same_code
 from deburr.engine.slots import index_on
-from deburr.engine.step import Feed
+from deburr.engine.step import Feed, Lane, Stream
 
-_PASSES_KEPT = 64
-
-
-@dataclass(frozen=True)
-class _Kept:
-    hidden: Tensor
-    cached: list[tuple[Tensor, Tensor]]  # each skipped layer's new keys and values
+BYTES_KEPT = 1_000_000_000
+_Read = Callable[[list[list[int]]], list[Stream]]
+_Room = Callable[[int], bool]
 
 
 class LayerMemo:
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         # Other kinds of layer may hand later ones more than the residual stream.
-        self._layers = layers if all(same_code(type(layer), LlamaDecoderLayer) for layer in layers) else []
-        self._kept: dict[bytes, _Kept] = {}
-        self._request: tuple[int, BatchPlanner] | None = None
-        self._history = b""
+        self.layers = layers if all(same_code(type(layer), LlamaDecoderLayer) for layer in layers) else []
+        self._kept: dict[Hashable, Stream] = {}
+        self._bytes = self._depth = 0
+        self._by_slot = torch.empty(0)
 
-    @contextmanager
-    def below(self, depth: int, planner: BatchPlanner) -> Iterator[None]:
-        self._request = (depth, planner) if depth and self._layers else None
-        try:
-            yield
-        finally:
-            self._request = None
+    def streams(self, sequences: Sequence[list[int]], depth: int, among: int, read: _Read, room: _Room) -> list[Stream]:
+        """`read` runs the missing sequences and returns `stream_of` each. Only those `among` the same are reused."""
+        names = [(depth, among, tuple(tokens)) for tokens in sequences]
+        found = {name: self._kept[name] for name in names if name in self._kept}
+        if missing := [name for name in dict.fromkeys(names) if name not in found]:
+            with overridden([(self, "_depth", depth), (self, "_by_slot", torch.empty(0))]):
+                fresh = dict(zip(missing, read([list(tokens) for *_, tokens in missing])))
+            size = sum(stream.hidden.nbytes for stream in fresh.values())
+            if room(size):
+                if self._bytes + size > BYTES_KEPT:
+                    self.clear()
+                self._kept, self._bytes = self._kept | fresh, self._bytes + size
+            found |= fresh
+        return [found[name] for name in names]
 
-    def start_session(self) -> None:
-        self._history = b""
+    def stream_of(self, lane: Lane) -> Stream:
+        return Stream(self._depth, self._by_slot[index_on(lane.slots[: len(lane.tokens)], self._by_slot.device)])
 
     def clear(self) -> None:
-        self._kept.clear()
+        self._kept, self._bytes = {}, 0
+
+    def around(self, step: Pass, feeds: Sequence[Feed]) -> AbstractContextManager[None]:
+        if self._depth:
+            return self._only_below(step)
+        given = [(feed.lane.stream, len(feed.lane.tokens), len(feed.tokens)) for feed in feeds if feed.lane.stream]
+        if not given:
+            return nullcontext()
+        hidden = torch.cat([stream.hidden[start : start + count] for stream, start, count in given])[None]
+        return overridden([(layer, "forward", lambda *_, **__: hidden) for layer in self.layers[: given[0][0].depth]])
 
     @contextmanager
-    def around(self, step: Pass, feeds: Sequence[Feed]) -> Iterator[None]:
-        if self._request is None:
-            yield
-            return
-        depth, planner = self._request
-        # A pass also reads what earlier passes of its session wrote, so they are part of its name.
-        parts = np.array([depth, *(token for feed in feeds for token in feed.tokens)]), step.spans, step.table
-        self._history = hashlib.sha256(self._history + b"|".join(part.tobytes() for part in parts)).digest()
-        kept = self._kept.pop(self._history, None)
-        with self._record(step, depth, planner) if kept is None else self._replay(step, depth, kept):
-            yield
+    def _only_below(self, step: Pass) -> Iterator[None]:
+        """The stream is cached like one more layer's keys, so that sequences share their beginnings."""
 
-    @contextmanager
-    def _record(self, step: Pass, depth: int, planner: BatchPlanner) -> Iterator[None]:
-        outputs: list[Tensor] = []
-        with self._layers[depth - 1].register_forward_hook(lambda _, __, output: outputs.append(output)):
-            yield
-        if planner.allow_cache(4 * len(step.written) * step.cache.bytes_per_token(), self.clear):
-            layers = [(keys, values, index_on(step.written, keys.device)) for keys, values in step.cache.layers[:depth]]
-            self._kept[self._history] = _Kept(outputs[0], [(keys[:, at], values[:, at]) for keys, values, at in layers])
-            if len(self._kept) > _PASSES_KEPT:
-                del self._kept[next(iter(self._kept))]
+        def record(_: nn.Module, __: object, hidden: Tensor) -> None:
+            self._by_slot = step.next_layer(hidden, 1, hidden.shape[-1], 0)[0][0]
+            self._by_slot.index_copy_(0, index_on(step.written, self._by_slot.device), hidden[0])
 
-    @contextmanager
-    def _replay(self, step: Pass, depth: int, kept: _Kept) -> Iterator[None]:
-        self._kept[self._history] = kept
-        for keys, values in kept.cached:
-            stores = step.next_layer(values, len(keys), keys.shape[2], values.shape[2])
-            for store, part in zip(stores, (keys, values)):
-                store.index_copy_(1, index_on(step.written, store.device), part)
-        with overridden([(layer, "forward", lambda *_, **__: kept.hidden) for layer in self._layers[:depth]]):
+        above = [(layer, "forward", lambda hidden, *_, **__: hidden) for layer in self.layers[self._depth :]]
+        with overridden(above), self.layers[self._depth - 1].register_forward_hook(record):
             yield

@@ -121,6 +121,7 @@ class Scheduler:
             room = length + (job.reply_room if job.width == 1 else 0)
             job.lanes = [runner.open(length, room, latest if shared else None, shared)]
             job.lanes[0].variant = self._variant = job.variant
+            job.lanes[0].stream = job.stream
             self._reading.append(job)
             if latest is not None:
                 runner.close(latest)

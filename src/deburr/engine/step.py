@@ -4,6 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A whole sequence's residual stream after the first `depth` layers."""
+
+    depth: int
+    hidden: Tensor  # [tokens, width]
 
 
 @dataclass(eq=False)
@@ -15,6 +24,7 @@ class Lane:
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where its keys lie, by position
     state: tuple[Any, int] | None = None  # the model's own cache, and this sequence's row in it
     variant: int = 0  # which of several edits it meets
+    stream: Stream | None = None  # if it is known, the layers below it are skipped
 
 
 @dataclass(slots=True)

@@ -124,10 +124,8 @@ class Fitter:
         asked = self._held.asked.get(habit, ())
         held += chance.sample(asked, min(len(asked) // _ASKED_FOR_EACH, _ASKED))
         weights = [max(aims.stillness, _ASKED_STILLNESS * (index in asked)) for index in held]
-        return [
-            *terms,
-            *map(still, (divergence.passages[index] for index in held), divergence.reference(held), weights),
-        ]
+        reference = divergence.reference(held, unchanged_layers=self._gradients.unchanged_layers)
+        return [*terms, *map(still, (divergence.passages[index] for index in held), reference, weights)]
 
 
 def _tutor_for(variation: Variation, habit: Habit) -> Tutor:

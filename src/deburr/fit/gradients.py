@@ -24,6 +24,8 @@ class Gradients:
     def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space) -> None:
         self._engine, self._writers, self._space = engine, writers, space
         self._has_split = False
+        # A step's passages are drawn at random, so their work can be reused only if it does not depend on the batch.
+        self.unchanged_layers = space.first_layer if engine.invariant else 0
 
     def of(self, fit: Fit, terms: Sequence[Term]) -> list[Tensor]:
         """Of the terms' sum, for the fit's strengths and offsets.
@@ -74,8 +76,9 @@ class Gradients:
 
     def _in_one_pass(self, fit: Fit, terms: Sequence[Term], recompute: bool) -> tuple[Tensor, ...]:
         try:
-            with torch.enable_grad(), applied(self._space.edit({}, fit), self._writers):
-                logits = self._engine.differentiable_logits(*unzipped([term.passage for term in terms]), recompute)
+            with torch.enable_grad(), applied(self._space.edit({}, fit.to(self._engine.device)), self._writers):
+                sequences, scored = unzipped([term.passage for term in terms])
+                logits = self._engine.differentiable_logits(sequences, scored, recompute, self.unchanged_layers)
                 total = torch.stack([term.loss(rows) for term, rows in zip(terms, logits)]).sum()
                 return torch.autograd.grad(total, (fit.strengths, fit.offsets))
         except RuntimeError as error:

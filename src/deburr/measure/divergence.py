@@ -1,6 +1,7 @@
 """How far a model's next-token distributions are from the original's, along the original's own replies."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -73,10 +74,11 @@ class Divergence:
             estimate=(lambda _: (0, 3 * longest * row_bytes)) if self.original.predicts_memory else None,
         )
 
-    def reference(self, indices: Sequence[int], among: int = 0) -> list[Tensor]:
+    def reference(self, indices: Sequence[int], among: int = 0, unchanged_layers: int = 0) -> list[Tensor]:
         found = {index: self._kept[index, among] for index in indices if (index, among) in self._kept}
         missing = [index for index in dict.fromkeys(indices) if index not in found]
-        fresh = dict(zip(missing, logits_of(Subject(self.original), [self.passages[index] for index in missing])))
+        passages = [self.passages[index] for index in missing]
+        fresh = dict(zip(missing, logits_of(Subject(self.original), passages, unchanged_layers=unchanged_layers)))
         size = sum(logits.nbytes for logits in fresh.values())
         has_room = size + sum(logits.nbytes for logits in self._kept.values()) <= _LOGITS_KEPT
         if fresh and self._reused and has_room and self.original.planner.allow_cache(4 * size, self._kept.clear):
@@ -88,8 +90,8 @@ class Divergence:
         self._kept.clear()
 
 
-def logits_of(subject: Subject, passages: Sequence[Passage]) -> list[Tensor]:
-    return subject.read(*unzipped(passages), lambda _, logits: logits, key="divergence")
+def logits_of(subject: Subject, passages: Sequence[Passage], **options: Any) -> list[Tensor]:
+    return subject.read(*unzipped(passages), lambda _, logits: logits, key="divergence", **options)
 
 
 def compare(

@@ -25,7 +25,6 @@ class SlottedLanes:
     def session(self, capacity: int, gradients: bool = False, rows: Rows | None = None) -> Iterator[None]:
         in_one_block = self.call.device.type == "cpu" and not gradients  # autograd needs a tensor for each layer
         self._slots = SlotCache(capacity, self._bytes_per_token if in_one_block else 0)
-        self.call.memo.start_session()
         try:
             with self.call.prepared(attention.NAME):
                 yield
