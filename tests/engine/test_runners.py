@@ -92,7 +92,7 @@ def test_a_session_leaves_an_ordinary_model_even_if_it_fails(runner):
 def test_recorded_logits_and_their_gradient(runner, length):
     start = [10 + 7 * n % 800 for n in range(length)]
     sequences, keep, gain = [[*start, 30, 31], B, [*start, 40]], [2, 1, 3], torch.ones(64, requires_grad=True)
-    held = [0]  # as in the recorded pass, the plain one holds a long sequence's first tokens constant
+    held = [0]  # as in the recorded pass, the plain one holds the tokens before the kept ones constant
 
     def scale(_, __, output):
         return torch.cat((output[:, : held[0]] * gain.detach(), output[:, held[0] :] * gain), 1)
@@ -100,8 +100,7 @@ def test_recorded_logits_and_their_gradient(runner, length):
     runner.call.layers[1].register_forward_hook(scale)
     ours, theirs = gradients.recorded_logits(runner, sequences, keep, chunk=50), []
     for tokens, count in zip(sequences, keep):
-        held[0] = gradients.untracked(runner, len(tokens), count)
-        assert bool(held[0]) == (runner.traits.packs and len(tokens) > 100)
+        held[0] = len(tokens) - count if runner.traits.packs else 0
         theirs.append(plain(runner, tokens).logits[0, -count:])
     assert_close(torch.cat(ours), torch.cat(theirs))
     actual, expected = (torch.autograd.grad(torch.cat(side)[:, :50].sum(), gain)[0] for side in (ours, theirs))

@@ -48,14 +48,31 @@ def bench(finished):
     return Bench(finished[0])
 
 
-def test_the_gradient_is_that_of_plain_transformers(bench):
+def test_the_gradient_is_that_of_plain_transformers_on_a_cached_prompt(bench):
     model = bench.model.engine.model
+
+    def logits(passage):
+        with torch.no_grad():
+            cache = model(torch.tensor([passage.tokens[: -passage.scored]])).past_key_values
+        return model(torch.tensor([passage.tokens[-passage.scored :]]), cache=cache).logits[0]
+
     with torch.enable_grad(), applied(bench.space.edit({}, bench.fit), bench.model.writers):
-        passages = [term.passage for term in bench.terms]
-        logits = [model(torch.tensor([one.tokens])).logits[0, -one.scored :] for one in passages]
-        total = sum(term.loss(rows) for term, rows in zip(bench.terms, logits))
+        total = sum(term.loss(logits(term.passage)) for term in bench.terms)
     expected = torch.autograd.grad(total, (bench.fit.strengths, bench.fit.offsets))
     torch.testing.assert_close(bench.gradients.of(bench.fit, bench.terms), list(expected), atol=1e-2, rtol=1e-3)
+
+
+def test_a_passage_meets_the_unedited_layers_once_and_that_changes_no_bit(bench):
+    engine, calls = bench.model.engine, []
+    engine.model.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: calls.append(1))
+    bench.gradients.of(bench.fit, bench.terms[::2])
+    bench.gradients.of(bench.fit, bench.terms[1::2])
+    before = len(calls)
+    with_caches = bench.gradients.of(bench.fit, bench.terms)
+    assert len(calls) == before > 0
+    engine.planner.drop_caches()
+    engine.planner.allow_cache = lambda *_: False
+    assert all(map(torch.equal, bench.gradients.of(bench.fit, bench.terms), with_caches)) and len(calls) > before
 
 
 @pytest.mark.parametrize("shortage", ["raised", "predicted"])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 _COLUMNS_AT_ONCE = 512
 _FOLDED_AT_ONCE = 60_000  # values, so that their float64 copies stay in the processor's cache
+_FOLDED_ON_A_CARD = 4_000_000
 _ROUNDING_PASSES = 3
 
 
@@ -46,8 +47,8 @@ class Projection:
 
     def fold(self, weight: Tensor, axis: int) -> Tensor:
         """The edited weight, in its own dtype. `axis` runs along the residual stream."""
-        moved = weight.movedim(axis, -1)
-        columns = moved.reshape(-1, moved.shape[-1]).contiguous().split(-(-_FOLDED_AT_ONCE // moved.shape[-1]))
+        moved, at_once = weight.movedim(axis, -1), _FOLDED_AT_ONCE if weight.is_cpu else _FOLDED_ON_A_CARD
+        columns = moved.reshape(-1, moved.shape[-1]).contiguous().split(-(-at_once // moved.shape[-1]))
         edited = torch.cat([self._round(self.apply(part, torch.float64), weight.dtype) for part in columns])
         return edited.view(moved.shape).movedim(-1, axis).contiguous()
 
@@ -56,7 +57,7 @@ class Projection:
 
         So what it loses along the edit's directions is added back before rounding again.
         """
-        basis, aim = self.basis.double(), exact.clone()
+        basis, aim = self.basis.to(exact), exact.clone()
         for _ in range(_ROUNDING_PASSES if dtype.itemsize < 4 else 0):
             aim.addmm_((exact - aim.to(dtype).double()) @ basis.T, basis)
         return aim.to(dtype)

@@ -11,12 +11,10 @@ from deburr.engine.runners import Runner
 from deburr.engine.scheduler import shared_length
 from deburr.engine.step import Feed, Lane, Stream
 
-_SHORT, _TRACKED = 56, 16  # tokens before the kept ones
-
 
 def untracked(runner: Runner, length: int, keep: int) -> int:
-    """How many of a long sequence's first tokens are read in full but held constant in the gradient."""
-    return length - keep - _TRACKED if runner.traits.packs and length - keep > _SHORT else 0
+    """How many of a sequence's first tokens are read in full but held constant in the gradient."""
+    return length - keep if runner.traits.packs else 0
 
 
 def recorded_logits(
@@ -28,17 +26,16 @@ def recorded_logits(
     streams: Sequence[Stream] | None = None,
 ) -> list[Tensor]:
     cuts = [untracked(runner, len(tokens), count) for tokens, count in zip(sequences, keep)]
-    # Neighbours share their first keys: the short ones in the recorded pass, the long ones before it.
-    order = sorted(range(len(sequences)), key=lambda index: (cuts[index] > 0, sequences[index]))
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index][: cuts[index]])
     lanes: list[Lane] = []
     with runner.session(sum(map(len, sequences)), gradients=True):
-        latest: dict[bool, Lane] = {}
+        latest: Lane | None = None
         for index in order:
-            tokens, cut = sequences[index], cuts[index]
-            shared = shared_length(runner, latest.get(cut > 0), tokens, len(tokens) - cut if cut else keep[index])
-            lanes.append(runner.open(len(tokens), len(tokens), latest[cut > 0] if shared else None, shared))
+            tokens = sequences[index]
+            shared = shared_length(runner, latest, tokens, keep[index])
+            lanes.append(runner.open(len(tokens), len(tokens), latest if shared else None, shared))
             lanes[-1].stream = streams[index] if streams else None
-            latest[cut > 0] = replace(lanes[-1], tokens=tokens[: cut or None])
+            latest = replace(lanes[-1], tokens=tokens[: cuts[index]])
         _read(runner, [(lane, sequences[index][: cuts[index]]) for lane, index in zip(lanes, order)], chunk)
         feeds = [Feed(lane, sequences[index][len(lane.tokens) :], keep[index]) for lane, index in zip(lanes, order)]
         with runner.call.unfused(), runner.call.recomputing() if recompute else nullcontext(), torch.enable_grad():

@@ -6,14 +6,19 @@ Everything else stays bit for bit, whether or not `transformers` knows it, and o
 import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from deburr.edit.projection import Projection
 from deburr.errors import InputError
 from deburr.export.checkpoint import Checkpoint
 from deburr.export.manifest import Manifest
 from deburr.model.source import ModelSource
+
+_COPIES_AT_ONCE = 4
 
 
 def write_merged(manifest: Manifest, source: ModelSource, folder: Path) -> None:
@@ -21,13 +26,13 @@ def write_merged(manifest: Manifest, source: ModelSource, folder: Path) -> None:
         raise InputError(f"an edit cannot be merged faithfully into model {source.name}; use --format lora")
     copy_files(source.loading_files(), source, folder)
     checkpoint = Checkpoint(source)
-    with ThreadPoolExecutor(1) as pool:  # copies while tensors are folded
+    with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:  # copies while tensors are folded
         copies = {file: pool.submit(shutil.copyfile, file, folder / file.name) for file in source.weight_files()}
         try:
             for writer, projection in manifest.edit().projections.items():
                 for name, axis in (manifest.projections[writer].tensors or {}).items():
                     stored = checkpoint.tensors[name]
-                    edited = projection.fold(stored.read(), axis)
+                    edited = _folded(projection, stored.read(), axis)
                     with copies[stored.file].result().open("r+b") as stream:
                         stream.seek(stored.offset)
                         stream.write(edited.view(torch.uint8).numpy().data)
@@ -35,6 +40,14 @@ def write_merged(manifest: Manifest, source: ModelSource, folder: Path) -> None:
                 copy.result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _folded(projection: Projection, weight: Tensor, axis: int) -> Tensor:
+    """On the GPU, if this process uses one and it has room."""
+    if torch.cuda.is_initialized():
+        with suppress(torch.OutOfMemoryError):
+            return projection.fold(weight.cuda(), axis).cpu()
+    return projection.fold(weight, axis)
 
 
 def copy_files(names: Iterable[str], source: ModelSource, folder: Path) -> None:

@@ -96,7 +96,10 @@ class Fitter:
 
     @cached_property
     def _held(self) -> Held:
-        return held_passages(self._variation, self._original.asking)
+        held = held_passages(self._variation, self._original.asking)
+        if not self._engine.invariant:  # there a few large passes are cheaper, and round the same after a restart
+            held.divergence.keep_all()
+        return held
 
     def _descend(self, state: FitState, paces: Sequence[float], aims: Aims, chance: random.Random) -> FitState:
         settings = self._space.settings
@@ -106,8 +109,8 @@ class Fitter:
         optimiser = torch.optim.Adam([{"params": [fit.strengths]}, {"params": [fit.offsets]}], betas=(0.8, 0.95))
         for pace in paces:
             habits = [name for name in self._tutors for _ in range(_GROUPS_PER_HABIT)]
-            gradients = [self._gradients.of(fit, self._group(state, name, aims, chance)) for name in habits]
-            fit.strengths.grad, fit.offsets.grad = (torch.stack(parts).mean(0) / GROUP for parts in zip(*gradients))
+            gradients = self._gradients.of_all(fit, [self._group(state, name, aims, chance) for name in habits])
+            fit.strengths.grad, fit.offsets.grad = (total / len(habits) / GROUP for total in gradients)
             for group, rate in zip(optimiser.param_groups, rates):
                 group["lr"] = rate * pace
             optimiser.step()

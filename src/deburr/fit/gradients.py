@@ -23,9 +23,15 @@ log = logging.getLogger(__name__)
 class Gradients:
     def __init__(self, engine: Engine, writers: Sequence[Writer], space: Space) -> None:
         self._engine, self._writers, self._space = engine, writers, space
-        self._has_split = False
+        self._has_split = self._was_short = False
         # A step's passages are drawn at random, so their work can be reused only if it does not depend on the batch.
         self.unchanged_layers = space.first_layer if engine.invariant else 0
+
+    def of_all(self, fit: Fit, groups: Sequence[Sequence[Term]]) -> list[Tensor]:
+        """A GPU takes as long for one group as for several. If they do not fit, it goes back to one at a time."""
+        if self._engine.device.type != "cpu" and not self._was_short:
+            groups = [[term for group in groups for term in group]]
+        return [sum(parts[1:], parts[0]) for parts in zip(*(self.of(fit, group) for group in groups))]
 
     def of(self, fit: Fit, terms: Sequence[Term]) -> list[Tensor]:
         """Of the terms' sum, for the fit's strengths and offsets.
@@ -63,6 +69,7 @@ class Gradients:
             shrink=shrink,
             describe=lambda _: f"a sequence of {longest} tokens",
         )
+        self._was_short |= retried
         if size < len(terms) and not self._has_split:
             self._has_split = True
             log.info("Memory is short, so the fit splits its steps into passes of %d sequences", size)

@@ -16,7 +16,7 @@ from deburr.measure.passages import Passage, unzipped
 
 _PASSES_AT_ONCE = 4  # of logits
 _OPENING_TAG = 8  # tokens: enough to see that a reply opens a thinking block
-_LOGITS_KEPT = 1_000_000_000
+_PASSES_KEPT = 32
 
 
 def original_passages(
@@ -80,11 +80,19 @@ class Divergence:
         passages = [self.passages[index] for index in missing]
         fresh = dict(zip(missing, logits_of(Subject(self.original), passages, unchanged_layers=unchanged_layers)))
         size = sum(logits.nbytes for logits in fresh.values())
-        has_room = size + sum(logits.nbytes for logits in self._kept.values()) <= _LOGITS_KEPT
-        if fresh and self._reused and has_room and self.original.planner.allow_cache(4 * size, self._kept.clear):
+        if fresh and self._may_keep(size):
             self._kept.update({(index, among): logits for index, logits in fresh.items()})
         found |= fresh
         return [found[index] for index in indices]
+
+    def keep_all(self) -> None:
+        """Computes the original's logits now, if all of them can be kept."""
+        if self._may_keep(sum(one.scored for one in self.passages) * self.original.footprint.per_logits_row):
+            self.reference(range(len(self.passages)))
+
+    def _may_keep(self, size: int) -> bool:
+        fits = size + sum(one.nbytes for one in self._kept.values()) <= _PASSES_KEPT * self.original.logit_bytes
+        return self._reused and fits and self.original.planner.allow_cache(4 * size, self._kept.clear)
 
     def release(self) -> None:
         self._kept.clear()
