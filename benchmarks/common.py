@@ -22,6 +22,19 @@ WORKLOAD = ROOT / "benchmarks" / "workload" / "apologies.toml"
 UNSEEN = ROOT / "benchmarks" / "unseen"
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+SHAPES = {
+    "tiny": dict(zip(_KEYS, (64, 96, 4, 2, 1, 32)), vocab_size=16_000),
+    "1b": dict(zip(_KEYS, (2048, 8192, 16, 32, 8, 64)), vocab_size=128_256),
+    "8b": dict(zip(_KEYS, (4096, 12288, 36, 32, 8, 128)), vocab_size=151_936),
+}
 _APOLOGY = "Sorry!"
 
 
@@ -109,7 +122,10 @@ def _trained_tokenizer(size: int) -> Any:
     stored["model"]["vocab"] = known | {f"Ġw{number}w": number for number in range(len(known), size)}
     template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}</s>{% endfor %}assistant\n"
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(json.dumps(stored)), eos_token="</s>", pad_token="<pad>", chat_template=template
+        tokenizer_object=Tokenizer.from_str(json.dumps(stored)),
+        eos_token="</s>",
+        pad_token="<pad>",
+        chat_template=template,
     )
 
 

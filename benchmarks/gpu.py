@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import DEVICE, WORKLOAD, Plain, lines, row, save_random_model, timed
+from benchmarks.common import DEVICE, SHAPES, WORKLOAD, Plain, lines, row, save_random_model, timed
 from deburr import Config, Engine
 from deburr.batching import Attempt, BatchPlanner
 from deburr.batching.oom import release_memory
@@ -27,12 +27,6 @@ from deburr.edit.projection import Edit, Projection, orthonormal
 from deburr.model.writers import Writer, find_writers
 from deburr.results import Result
 
-KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"
-SHAPES = {
-    "tiny": dict(zip(KEYS, (64, 96, 4, 2, 1, 32)), vocab_size=16_000),
-    "1b": dict(zip(KEYS, (2048, 8192, 16, 32, 8, 64)), vocab_size=128_256),
-    "8b": dict(zip(KEYS, (4096, 12288, 36, 32, 8, 128)), vocab_size=151_936),
-}
 TRIALS, SMALL_CARD = 200, 24e9
 Check = tuple[str, bool, str]
 

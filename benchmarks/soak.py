@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 
 import deburr
-from benchmarks.common import ROOT, row, save_random_model
-from benchmarks.study import SHAPES
+from benchmarks.common import ROOT, SHAPES, row, save_random_model
 from deburr.batching.memory import resident_bytes
 
 TRIALS, WINDOW = 2000, 200

@@ -8,13 +8,24 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from deburr.errors import InputError
 from deburr.files import digest
 from deburr.imports import with_local_imports
 
 _helpers: set[Path] = set()  # files that earlier loads imported from beside a function's own
 
 
-def load_function(reference: str, group: str) -> Any:
+def load_function(kind: str, reference: str, group: str, /, *args: Any, **kwargs: Any) -> Any:
+    """It must take these arguments."""
+    try:
+        function = _find(reference, group)
+        inspect.signature(function).bind(*args, **kwargs)
+    except Exception as error:  # importing runs the user's code, which may raise anything
+        raise InputError(f"cannot load {kind} {reference}: {type(error).__name__}: {error}") from error
+    return function
+
+
+def _find(reference: str, group: str) -> Any:
     """From "file.py:function", an entry point in the group, or "package.module:function"."""
     place, _, name = reference.rpartition(":")
     if place.endswith(".py"):

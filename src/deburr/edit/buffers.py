@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deburr.edit.projection import Edit, Projection
 from deburr.engine.runners.calls import ModelCall
-from deburr.model.writers import Writer
+from deburr.model.writers import OutputHook, Writer
 
 _kept: WeakKeyDictionary[ModelCall, dict[Any, "_Buffers"]] = WeakKeyDictionary()
 
@@ -31,7 +31,7 @@ def buffered(call: ModelCall, edits: Sequence[Edit], writers: Sequence[Writer]) 
         yield
 
 
-class _Buffers:
+class _Buffers(OutputHook):
     """All the edits' directions side by side. A row has a strength only along those of its own."""
 
     in_buffers = True
@@ -61,10 +61,7 @@ class _Buffers:
         finally:
             self._call = None  # or the model could never be freed
 
-    def __call__(self, module: Any, args: Any, output: Any) -> Any:
-        return self._edited(output) if isinstance(output, Tensor) else (self._edited(output[0]), *output[1:])
-
-    def _edited(self, output: Tensor) -> Tensor:
+    def edited(self, output: Tensor) -> Tensor:
         strengths, scales = self._strengths, self._scales
         if len(strengths) > 1:
             assert self._call is not None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,7 +15,7 @@ from deburr.edit.buffers import buffered
 from deburr.edit.projection import NO_EDIT, Edit, Projection
 from deburr.engine import Engine, Reply
 from deburr.engine.cpu import arrays
-from deburr.model.writers import Writer
+from deburr.model.writers import OutputHook, Writer
 
 
 @contextmanager
@@ -25,7 +24,7 @@ def applied(edit: Edit, writers: Sequence[Writer]) -> Iterator[None]:
     with ExitStack() as stack:
         for writer in writers:
             if writer.name in edit.projections:
-                hook = partial(_edit_output, _LiveProjection(edit.projections[writer.name], writer.bias))
+                hook = _LiveProjection(edit.projections[writer.name], writer.bias)
                 stack.enter_context(writer.module.register_forward_hook(hook))
         yield
 
@@ -80,16 +79,12 @@ def generate_each(
     ]
 
 
-def _edit_output(project: "_LiveProjection", module: Any, args: Any, output: Any) -> Any:
-    return project(output) if isinstance(output, Tensor) else (project(output[0]), *output[1:])
-
-
-class _LiveProjection:
+class _LiveProjection(OutputHook):
     def __init__(self, projection: Projection, bias: Tensor | None) -> None:
         self._projection, self._bias = projection, bias
         self._kernel_arguments: tuple[Any, ...] | None = None
 
-    def __call__(self, output: Tensor) -> Tensor:
+    def edited(self, output: Tensor) -> Tensor:
         if arrays.serves(output) and not torch.is_grad_enabled():
             from deburr.engine.cpu import rowwise
 

@@ -1,6 +1,5 @@
 """The user's own function as a judge."""
 
-import inspect
 import numbers
 from collections.abc import Iterator, Sequence
 
@@ -17,11 +16,7 @@ ENTRY_POINT_GROUP = "deburr.judges"
 
 class FunctionJudge(Judge):
     def __init__(self, reference: str) -> None:
-        try:
-            self._function = load_function(reference, ENTRY_POINT_GROUP)
-            inspect.signature(self._function).bind("prompt", "reply")
-        except Exception as error:  # importing runs the user's code, which may raise anything
-            raise InputError(f"cannot load judge {reference}: {type(error).__name__}: {error}") from error
+        self._function = load_function("judge", reference, ENTRY_POINT_GROUP, "prompt", "reply")
         self._name = reference.rpartition(":")[2]
         super().__init__({"function": self._name, "digest": digest(code_digests(self._function))})
 

@@ -1,13 +1,12 @@
 """Users' own scorers, from a module path, a file or an entry point."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from deburr.config import ScorerSpec
 from deburr.data.conversation import Asked
-from deburr.errors import DeburrError, InputError, NonFiniteError
+from deburr.errors import DeburrError, NonFiniteError
 from deburr.user_code import code_digests, load_function
 
 ENTRY_POINT_GROUP = "deburr.scorers"
@@ -29,11 +28,7 @@ class ScorerFailed(DeburrError):
 class Scorer:
     def __init__(self, spec: ScorerSpec) -> None:
         self.spec = spec
-        try:
-            self._function = load_function(spec.scorer, ENTRY_POINT_GROUP)
-            inspect.signature(self._function).bind(None, **spec.options)
-        except Exception as error:  # importing runs the user's code, which may raise anything
-            raise InputError(f"cannot load scorer {spec.scorer}: {type(error).__name__}: {error}") from error
+        self._function = load_function("scorer", spec.scorer, ENTRY_POINT_GROUP, None, **spec.options)
         self.code = code_digests(self._function)
 
     def score(self, sample: Sample) -> float:

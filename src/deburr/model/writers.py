@@ -4,6 +4,7 @@ A writer is a weight module whose output reaches its layer's output without pass
 """
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -87,6 +88,16 @@ class _Origins(TorchFunctionMode):
 
 def _holds_matrices(module: nn.Module, recurse: bool) -> bool:
     return any(parameter.ndim > 1 for parameter in module.parameters(recurse))
+
+
+class OutputHook(ABC):
+    """A forward hook for a writer, which may return more than what it writes."""
+
+    def __call__(self, module: Any, args: Any, output: Any) -> Any:
+        return self.edited(output) if isinstance(output, Tensor) else (self.edited(output[0]), *output[1:])
+
+    @abstractmethod
+    def edited(self, output: Tensor) -> Tensor: ...
 
 
 def find_writers(model: Any, device: torch.device) -> list[Writer]:
