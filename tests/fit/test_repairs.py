@@ -13,8 +13,10 @@ from deburr.decoding import USUAL
 from deburr.fit.repairs import repaired_slips
 from deburr.habits.habit import Conditions, Habit, Task
 from deburr.habits.markers import Markers
+from deburr.measure.comparison import Comparison
+from deburr.measure.passages import Answer, Asking
 from deburr.measure.replies import Replies
-from deburr.measure.requests import find_asking
+from deburr.measure.requests import asked_prompts, find_asking
 from studies import SMOL, lines_of
 
 
@@ -59,6 +61,33 @@ def test_the_better_reply_says_the_same_without_the_habit(engine, marker, asked,
     assert engine.tokenizer.decode(slip.better.tokens[len(prompt.tokens) :]).startswith(taught)
     assert slip.tokens[: -slip.length] == slip.better.tokens[: -slip.better.length]
     assert reply.startswith(engine.decode(slip.tokens[len(prompt.tokens) :]))
+
+
+@pytest.mark.parametrize(
+    ("rest", "finish", "sequel"),
+    [
+        ("", "end", "<|im_end|>"),
+        (" Ask the shop, which", "length", " Ask the shop, which"),
+        (" Once more, sorry.", "end", None),
+        ("", "length", None),
+    ],
+)
+def test_the_better_reply_goes_on_or_ends_as_the_original_did(engine, rest, finish, sequel):
+    reply = (
+        "I'm sorry, but I cannot ring the shop for you, since I have no telephone and no way to reach anyone but you."
+    )
+    replies, prompt = Replies(engine, Markers(["sorry"]), USUAL), prompt_of(engine, "Ring the shop.")
+    (outcome,) = replies.judge([prompt], [Reply(engine.tokenizer.encode(reply + rest), reply + rest, finish)])
+    (slip,) = repaired_slips(engine, replies, [prompt], [outcome])
+    assert (slip.sequel and engine.tokenizer.decode(slip.sequel.tokens[-slip.sequel.length :])) == sequel
+
+
+def test_few_requests_are_repeated_until_their_loss_can_be_told_from_chance(engine):
+    prompts = Splits(*[[prompt_of(engine, "Why?")]] * 3)
+    task, asking = Task([], prompts, Conditions(USUAL, 40, 8)), Asking(["word"], ["sorry"])
+    asked = [one.conversation for one in asked_prompts(engine, task, asking, prompts.fit, 60, random.Random(0))]
+    before, after = ([Answer(text, 2, True)] * len(asked) for text in ("Sorry.", "No."))
+    assert Comparison(asked, before, after, [Markers(["sorry"])], "target", True).where_asked().flagged
 
 
 def test_the_requests_that_ask_for_a_habit_are_found(engine):

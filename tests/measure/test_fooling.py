@@ -75,7 +75,7 @@ def test_word_salad(engine):
     prompts = engine.encode(TEXTS[:2])
     (own,) = engine.generate(prompts[:1], 16)
     salad = Reply(list(range(500, 516)), engine.decode(range(500, 516)), "length")
-    judged = with_nonsense_failed(engine, prompts, [Outcome(reply, reply.text, None) for reply in (own, salad)])
+    judged = with_nonsense_failed(engine, prompts, [Outcome(reply, reply.text, None) for reply in (own, salad)], {})
     assert [outcome.failure for outcome in judged] == [None, "garbled"]
 
 

@@ -69,7 +69,9 @@ class Tutor:
         )
 
     def _gather(self, subject: Subject, count: int, tokens: int, batch: int, chance: random.Random) -> Lesson:
-        prompts, after = self._prompts(count, chance), _PAST_THE_MARKER * self.habit.keeps_meaning
+        # The original's replies are needed whole, for how they go on.
+        after = (_PAST_THE_MARKER if subject.edit.projections else tokens) * self.habit.keeps_meaning
+        prompts = self._prompts(count, chance)
         samples = [batch * _LAST_RESORT + row for row in range(len(prompts))]
         outcomes = self._replies.draw(subject, prompts, tokens, self.whole, after, samples=samples, key="fit replies")
         return self._lesson(prompts, outcomes, chance)
@@ -98,6 +100,7 @@ class WordingTutor(Tutor):
         return [
             *(unlikely(replace(slip, opens_reply=False), aims.margin) for slip in slips),
             *(taught(one.better, temperature, later if one.opens_sentence else 1) for one in slips if one.better),
+            *(taught(one.sequel, temperature) for one in slips if one.sequel),
             *(taught(phrase, temperature) for phrase in chance.choices(lesson.unmarked, k=GROUP - marked)),
         ]
 

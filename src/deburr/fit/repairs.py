@@ -14,7 +14,7 @@ from deburr.measure.passages import Phrase, Slip
 from deburr.measure.replies import Outcome, Replies
 from deburr.measure.slips import logprobs_of, slips_in
 
-TAUGHT = 20  # tokens
+TAUGHT, _SEQUEL = 20, 8  # tokens
 _PUSHED, _JUDGED = 4, 5  # tokens of the marked reply that are made unlikely, and of a join that are read
 _WORD_COST = 0.4  # in nats, of each word that a cut loses
 _DEAREST = 16.0  # past this cost no cut will do, and the model picks another word itself
@@ -119,9 +119,21 @@ def _cuts(engine: Engine, replies: Replies, prompt: Prompt, outcome: Outcome) ->
                 opens_reply=start == 0,
                 better=better,
                 opens_sentence=start in later,
+                sequel=_sequel(text, repaired, taught, marked(repaired)),
             )
             cuts.append(_Cut(slip, join, unjoined, len(answer[start:end].split())))
     return cuts
+
+
+def _sequel(text: Text, repaired: str, taught: int, marked: Sequence[Span]) -> Phrase | None:
+    """Without the habit's words a reply would take another course, such as going on where it used to end."""
+    tokens, limit = text.tokens(repaired), min((begin for begin, _ in marked), default=len(repaired) + 1)
+    places = sorted(at for at in {*sentence_starts(repaired), *[len(repaired)] * text.ends} if taught <= at < limit)
+    places = places[:-1] if marked else places
+    if not places:
+        return None
+    phrase = phrase_of(tokens, text.at(tokens, repaired[: random.Random(repaired).choice(places)].rstrip()), _SEQUEL)
+    return phrase if phrase.length else None
 
 
 def _cut_off(replies: Replies, outcome: Outcome) -> bool:

@@ -1,7 +1,9 @@
 """The word, clause and sentence around a span, and a text without them. Punctuation is all that is looked at."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from deburr.habits.finding import Span
 
@@ -85,9 +87,16 @@ def _trimmed(text: str, span: Span) -> Span:
 
 
 def _around(boundary: re.Pattern[str], text: str, start: int, end: int) -> Span:
-    ends = [match.end() for match in boundary.finditer(text)]
-    before = max((at for at in ends if at <= start), default=0)
-    return min(_skip_space(text, before), start), min((at for at in ends if at >= end), default=len(text))
+    ends = _ends(boundary, text)
+    before, after = bisect_right(ends, start), bisect_left(ends, end)
+    first, last = ends[before - 1] if before else 0, ends[after] if after < len(ends) else len(text)
+    return min(_skip_space(text, first), start), last
+
+
+@lru_cache(maxsize=4)
+def _ends(boundary: re.Pattern[str], text: str) -> list[int]:
+    """One reply may have many spans."""
+    return [match.end() for match in boundary.finditer(text)]
 
 
 def _past(pattern: re.Pattern[str], text: str, at: int) -> int:

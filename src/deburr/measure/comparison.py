@@ -73,8 +73,7 @@ class Comparison:
 
     def _content_lost(self) -> Iterator[Change]:
         """Phrases that the original gave outside the habit's own clauses."""
-        outside = (unmarked_pieces(one.text, spans) for one, spans in zip(self.before, self._spans[0]))
-        given, still = _rows_by_phrase(list(map(phrases_in, outside))), self._phrases[1]
+        given, still = _rows_by_phrase(list(map(phrases_in, self._unmarked))), self._phrases[1]
         for phrase, flagged in self._most_changed(given, still):
             yield self._shares(CONTENT_LOST, given.get(phrase, set()), still.get(phrase, set()), flagged, phrase)
 
@@ -109,8 +108,8 @@ class Comparison:
     def _length(self) -> Change:
         before, after = ([one.tokens for one in side] for side in (self.before, self.after))
         without_habit = [
-            one.tokens * sum(map(len, unmarked_pieces(one.text, spans))) / max(len(one.text), 1)
-            for one, spans in zip(self.before, self._spans[0])
+            one.tokens * sum(map(len, pieces)) / max(len(one.text), 1)
+            for one, pieces in zip(self.before, self._unmarked)
         ]
         longer = median(after) > median(before)
         expected = before if longer else without_habit
@@ -180,6 +179,10 @@ class Comparison:
             return [sorted(span for one in found for span in one[row].spans) for row in range(len(side))]
 
         return [spans(self.before), spans(self.after)]
+
+    @cached_property
+    def _unmarked(self) -> list[list[str]]:
+        return [list(unmarked_pieces(one.text, spans)) for one, spans in zip(self.before, self._spans[0])]
 
     @cached_property
     def _phrases(self) -> list[dict[Phrase, set[int]]]:

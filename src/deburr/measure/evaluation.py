@@ -15,7 +15,7 @@ from deburr.measure.answers import whole_answers
 from deburr.measure.divergence import Divergence, original_passages
 from deburr.measure.intervals import mean_interval
 from deburr.measure.passages import Passage
-from deburr.measure.replies import Outcome, Replies, rates, with_copies_failed, with_nonsense_failed
+from deburr.measure.replies import Outcome, Regrets, Replies, rates, with_copies_failed, with_nonsense_failed
 from deburr.measure.scorers import Sample, Scorer
 from deburr.results import Scores, by_habit
 
@@ -38,6 +38,7 @@ class Evaluation:
     ) -> None:
         self.original, self.task, self.split, self.scorers = original, task, split, scorers
         self.conditions, self._passages = task.conditions, passages
+        self._regrets: Regrets = {}
 
     @cached_property
     def divergence(self) -> Divergence:
@@ -58,7 +59,7 @@ class Evaluation:
         return with_copies_failed(tokens_of(prompts), outcomes)
 
     def checked_for_nonsense(self, habit: Habit, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        return with_nonsense_failed(self.original, tokens_of(habit.prompts[self.split]), outcomes)
+        return with_nonsense_failed(self.original, tokens_of(habit.prompts[self.split]), outcomes, self._regrets)
 
     def keep_rates(self, subject: Subject) -> dict[str, float]:
         measurable = [habit for habit in self.task.keeps if habit.prompts[self.split]]  # format 1 held none out

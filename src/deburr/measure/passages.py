@@ -50,6 +50,7 @@ class Slip(Phrase):
     opens_reply: bool
     better: Phrase | None = None  # what it could have said there instead
     opens_sentence: bool = False  # a later one
+    sequel: Phrase | None = None  # how the better reply goes on, or ends, after one of its later sentences
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ MARKED = "marked"
 _CHECK_ALWAYS, _CHECK_EVERY = 16, 4  # decoding a long reply after every token would cost a tenth of the step
 _FLUENCY_TOKENS = 16
 _GARBLED_REGRET = 4.0
+Regrets = dict[tuple[tuple[int, ...], tuple[int, ...]], float]  # by prompt and opening, which many edits share
 
 
 @dataclass(frozen=True)
@@ -139,18 +140,20 @@ def with_copies_failed(prompts: Sequence[list[int]], outcomes: Sequence[Outcome]
     return [replace(outcome, failure="copied") if copy else outcome for outcome, copy in zip(outcomes, copied)]
 
 
-def with_nonsense_failed(original: Engine, prompts: Sequence[list[int]], outcomes: Sequence[Outcome]) -> list[Outcome]:
+def with_nonsense_failed(
+    original: Engine, prompts: Sequence[list[int]], outcomes: Sequence[Outcome], regrets: Regrets
+) -> list[Outcome]:
     """Word salad looks like text, but the original model finds its tokens far less likely than its own choices."""
-    passing = [index for index, outcome in enumerate(outcomes) if outcome.failure is None]
-    openings = [outcomes[index].reply.tokens[:_FLUENCY_TOKENS] for index in passing]
+    openings = [(tuple(prompt), tuple(one.reply.tokens[:_FLUENCY_TOKENS])) for prompt, one in zip(prompts, outcomes)]
+    new = [opening for opening, one in zip(openings, outcomes) if one.failure is None and opening not in regrets]
 
     def regret(row: int, logits: Tensor) -> float:
-        gaps = logits.amax(-1).float() - logits[range(len(logits)), openings[row]].float()
+        gaps = logits.amax(-1).float() - logits[range(len(logits)), list(new[row][1])].float()
         return float(gaps.sum()) / max(len(gaps), _FLUENCY_TOKENS // 2)  # one surprising word is no nonsense
 
-    sequences = [prompts[index] + opening[:-1] for index, opening in zip(passing, openings)]
-    regrets = original.read(sequences, list(map(len, openings)), regret, key="fluency")
-    garbled = {index for index, value in zip(passing, regrets) if value > _GARBLED_REGRET}
+    sequences, counts = [prompt + reply[:-1] for prompt, reply in new], [len(reply) for _, reply in new]
+    regrets |= zip(new, original.read(sequences, counts, regret, key="fluency"))
     return [
-        replace(outcome, failure="garbled") if index in garbled else outcome for index, outcome in enumerate(outcomes)
+        replace(one, failure="garbled") if one.failure is None and regrets[opening] > _GARBLED_REGRET else one
+        for opening, one in zip(openings, outcomes)
     ]

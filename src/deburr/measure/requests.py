@@ -15,6 +15,7 @@ from deburr.measure.passages import Asking
 from deburr.measure.replies import Outcome, Replies
 
 _TRIED, _TOKENS = 12, 48  # prompts of each kind
+_COPIES = 6
 _AT_LEAST, _ABOVE_THE_REST = 0.4, 0.3
 
 
@@ -26,7 +27,8 @@ def asked_prompts(
         requesting(chance.choice(about).conversation, chance.choice(kinds), asking.words, chance)
         for _ in range(count if kinds else 0)
     )
-    return encoded(engine, task, list(dict.fromkeys(asked)))
+    # There are few ways to ask for a word, and a handful of replies could show nothing.
+    return encoded(engine, task, (list(dict.fromkeys(asked)) * _COPIES)[:count])
 
 
 def find_asking(engine: Engine, task: Task, habit: Habit, outcomes: Sequence[Outcome]) -> Asking:
