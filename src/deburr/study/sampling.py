@@ -16,7 +16,7 @@ from deburr.changes import ASKED, FORGETS
 from deburr.config import ScorerSpec, Study
 from deburr.edit.space import Params, Range, Space
 from deburr.fit.losses import Aims
-from deburr.results import IN_FULL, Trial, select, shortfall, undominated
+from deburr.results import IN_FULL, Trial, pareto_front, select, shortfall
 from deburr.study.trials import Record
 
 # Beside the space's own parameters: the trial whose fit is used, and the one whose fit a refit starts from.
@@ -118,8 +118,7 @@ class Sampler:
         latest = max((trial.number for trial in trials if PARENT in trial.params), default=0)
         since = [trial for trial in trials if trial.number > latest]
         drawn = sum(bool(params.get(IN_FULL)) for params in taken[len(trials) - len(since) :])
-        front = undominated({trial.number: trial.objectives[:2] for trial in trials if trial.eligible})
-        if drawn >= len(_SKETCHES) or (drawn and len(front) >= _FRONT_WANTED):
+        if drawn >= len(_SKETCHES) or (drawn and len(pareto_front(trials)) >= _FRONT_WANTED):
             return None
         began = next((trial.number for trial in since if trial.params.get(IN_FULL)), math.inf)
         anchor = select([trial for trial in trials if trial.number < began], self.goals) or trials[0]
