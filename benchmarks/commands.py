@@ -51,7 +51,7 @@ def commands(config: Path, model: str, factor: int) -> Iterator[Timed]:
         ("run, once it is finished", config),
         ("status", out),
         ("report", out),
-        ("compare", out),
+        ("compare", out, "--trial", 0),
         ("evaluate", config, "--candidate", out / "model"),
         *((f"export --format {kind}", out, "--to", folder / kind) for kind in ("merged", "lora", "gguf")),
         ("export --verify", out, "--to", folder / "verified"),

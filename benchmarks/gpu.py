@@ -1,4 +1,4 @@
-"""Every check and figure that needs a GPU, on random weights, with nothing downloaded.
+"""Every check and figure that needs a GPU, on random weights with a planted habit, and with nothing downloaded.
 
 python -m benchmarks.gpu [--shapes 1b 8b]
 python -m benchmarks.gpu --shapes tiny    # also runs on a CPU, without the checks of memory
@@ -74,6 +74,13 @@ def parity(model: str) -> Iterator[Check]:
     yield "static runner", bool(steps) and captured == len(steps) * (DEVICE == "cuda"), f"{captured} graphs"
 
 
+def folding() -> Iterator[Check]:
+    """A study folds on its GPU, and `rebuild` must give the same bytes without one."""
+    projection, weight = Projection(orthonormal(torch.randn(1, 2048)), 0.3), torch.randn(2048, 8192).bfloat16()
+    differing = int((projection.fold(weight.to(DEVICE), 0).cpu() != projection.fold(weight, 0)).sum())
+    yield "folding", not differing, f"{differing} values differ from the CPU's"
+
+
 def back_off(model: str) -> Iterator[Check]:
     attempts: list[Attempt] = []
     engine = Engine.load(model, "bfloat16", planner=BatchPlanner(on_attempt=attempts.append))
@@ -114,7 +121,6 @@ def kill_and_resume(model: str, folder: Path) -> Iterator[Check]:
 
 
 def speed(model: str, output: Path, seconds: int) -> list[str]:
-    """No edit takes a habit out of random weights, so trials are abandoned late. That is the search's worst case."""
     plain = Plain(model)
     target, neutral = workload(plain)
     plain.generate(target[:2], 3)
@@ -148,7 +154,7 @@ def main() -> None:
         models = [save_random_model(folder / name, "qwen3", True, **SHAPES[name]) for name in shapes]
         groups = [parity(models[0]), kill_and_resume(models[0], folder)]
         row("check", "passed", "", header=True)
-        for group in groups + [back_off(models[0]), small_card(models[-1])] * (DEVICE == "cuda"):
+        for group in groups + [folding(), back_off(models[0]), small_card(models[-1])] * (DEVICE == "cuda"):
             release_memory()
             for name, good, detail in group:
                 row(name, "yes" if good else "NO", detail)
