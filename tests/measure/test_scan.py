@@ -52,3 +52,9 @@ def test_the_recipe_of_a_scan_runs_as_it_is(tiny, tmp_path, command, monkeypatch
     recipe.write_text(recipe.read_text() + "# mine\n")
     before = snapshot(recipe.parent)
     assert command(*scan)[0] == 2 and snapshot(recipe.parent) == before
+
+
+def test_a_file_in_the_way_of_the_prompts_is_refused_before_the_model_is_looked_for(tmp_path, command):
+    (tmp_path / "tics.prompts.jsonl").write_text("mine")
+    code, _, error = command("scan", tmp_path / "no model", "--to", tmp_path / "tics.toml")
+    assert code == 2 and "tics.prompts.jsonl is in the way" in error

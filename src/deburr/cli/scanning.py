@@ -4,7 +4,7 @@ import json
 import math
 import random
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,26 +90,33 @@ def _require_sensible(arguments: Namespace, prompts: Sequence[Conversation]) -> 
         ownership.require_ours(arguments.to)
         require_creatable(arguments.to.parent)
         split_by_seed(str(arguments.prompts), prompts, 0, 4)
+        for path, content in _prompt_files(arguments.to, prompts).items():
+            ownership.require_writable(path, content)
+
+
+def _prompt_files(recipe: Path, prompts: Sequence[Conversation]) -> dict[Path, bytes]:
+    """The target's and the neutral one."""
+    taken, sets = set(map(identity, prompts)), map(_shipped, ("questions", *_VARIED))
+    neutral = next(filter(None, ([one for one in some if identity(one) not in taken] for some in sets)), [])
+    return {
+        recipe.with_suffix(f".{name}.jsonl"): _as_file(json.dumps({"messages": one.messages}) for one in some)
+        for name, some in (("prompts", prompts), ("neutral", neutral))
+    }
+
+
+def _as_file(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _recipe(
     arguments: Namespace, decoding: Decoding, prompts: list[Conversation], found: list["Tic"], replies: list[str]
 ) -> dict[Path, bytes]:
     """The recipe and the files beside it."""
-    markers, taken, files = [one.marker for one in found], set(map(identity, prompts)), {}
-
-    def beside(name: str, lines: list[str]) -> str:
-        path = arguments.to.with_suffix(f".{name}")
-        files[path] = "".join(f"{line}\n" for line in lines).encode()
-        return _toml(path.name)
-
-    def rows(name: str, conversations: Sequence[Conversation]) -> str:
-        return beside(f"{name}.jsonl", [json.dumps({"messages": one.messages}) for one in conversations])
-
-    sets = map(_shipped, ("questions", *_VARIED))
-    neutral = next(filter(None, ([one for one in some if identity(one) not in taken] for some in sets)), [])
+    markers, files = [one.marker for one in found], _prompt_files(arguments.to, prompts)
+    target, neutral = (_toml(path.name) for path in files)
     if len(markers) > _IN_THE_RECIPE:
-        listed = beside("markers.txt", list(map(as_line, markers)))
+        path = arguments.to.with_suffix(".markers.txt")
+        files[path], listed = _as_file(map(as_line, markers)), _toml(path.name)
     else:
         listed = "\n".join(["[", *(f"    {_toml(one.marker)},  # {one.kind}, {one.rate:.0%}" for one in found), "]"])
     # With many markers, some reply still has one when nine matches in ten are gone.
@@ -130,8 +137,8 @@ def _recipe(
             for head, keys in tables.items()
             if keys
         ),
-        f"[target]\nprompts = {rows('prompts', prompts)}\ngoal_rate = {goal:.2f}\nmarkers = {listed}",
-        f"[neutral]\nprompts = {rows('neutral', neutral)}\n",
+        f"[target]\nprompts = {target}\ngoal_rate = {goal:.2f}\nmarkers = {listed}",
+        f"[neutral]\nprompts = {neutral}\n",
     ]
     return files | {arguments.to: "\n\n".join(parts).encode()}
 
