@@ -6,6 +6,7 @@ import pytest
 
 import zoo
 from deburr import Engine
+from deburr.batching import BatchPlanner
 
 
 def model_with(family, threshold):
@@ -44,3 +45,11 @@ def test_chat_prompts_that_cross_the_longrope_threshold(tiny):
     replies = Engine.load(tiny("phi3_longrope"), "float32").generate(prompts, 16)
     model = zoo.load(tiny("phi3_longrope"))
     assert [reply.tokens for reply in replies] == [zoo.generate_alone(model, prompt, 16) for prompt in prompts]
+
+
+@pytest.mark.parametrize(("options", "first"), [({}, 200), ({"beams": 4}, 60), ({"batch_size": 600}, 600)])
+def test_a_cpu_batch_stops_growing_unless_a_size_is_set(tiny, options, first):
+    attempts = []
+    engine = Engine.load(tiny("llama"), planner=BatchPlanner(on_attempt=attempts.append))
+    assert len(engine.generate([[5, 6 + row % 50] for row in range(600)], 2, **options)) == 600
+    assert attempts[0].size == first

@@ -51,6 +51,14 @@ def test_a_fit_that_misses_the_goal_is_loosened(sampler):
     assert found == sorted(found, reverse=True)
 
 
+@pytest.mark.parametrize(("marked", "varied", "stiller"), [(0, 0.03, True), (0.08, 0.03, False), (0, 0.08, False)])
+def test_a_fit_that_misses_the_goal_only_by_its_loops_is_not_made_bolder(sampler, marked, varied, stiller):
+    scores = {"rate": 0.08, "marker_rate": marked, "search_rates": {"target": 0.08}, "varied_rates": {"target": varied}}
+    first = Trial(number=0, state="complete", params=sampler.propose(0, [], []), objectives=[0.08, 1], kl=1, **scores)
+    refit = sampler.propose(1, [Record(first, rates=first.rates)], [])
+    assert (refit["stillness"] > aims_of(first.params).stillness) == stiller
+
+
 def test_other_workers_wait_for_a_refit(sampler):
     first, refit = play(sampler, 2, stillest=150)
     assert sampler.propose(2, [Record(first, rates=first.rates)], [refit.params]) is None

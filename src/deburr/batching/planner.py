@@ -54,6 +54,7 @@ class _Call:
     key: Hashable
     waves: int
     batch_size: int | None
+    enough: int | None
     estimate: Estimate | None
     describe: Callable[[int], str]
     error: str = ""  # what the last failed attempt said
@@ -136,6 +137,7 @@ class BatchPlanner:
         *,
         waves: int = 1,
         batch_size: int | None = None,
+        enough: int | None = None,
         estimate: Estimate | None = None,
         shrink: Callable[[], bool] | None = None,
         describe: Callable[[int], str] = "index {}".format,
@@ -145,10 +147,11 @@ class BatchPlanner:
         `work(indices, size, finish)` gets up to `waves` batches' worth of items, keeps at most `size` in flight,
         calls `finish(index, result)` for each, and may return how much work that was. `estimate(index)` gives the
         bytes that the item's batch needs whatever its size, and those that the item adds. `shrink()` makes one item
-        cheaper, if it can. `describe(index)` names an item that does not fit.
+        cheaper, if it can. `describe(index)` names an item that does not fit. A batch of over `enough` items is no
+        faster, so that is the ceiling where none is set.
         """
         require_positive("batch_size", batch_size)
-        call = _Call(work, weights, key, waves, batch_size, estimate, describe)
+        call = _Call(work, weights, key, waves, batch_size, enough, estimate, describe)
         for capacity in self._capacities[key].values():
             capacity.calls += 1
         deadline = None
@@ -170,7 +173,7 @@ class BatchPlanner:
         total, heaviest = len(call.weights), call.pending[-1]
         load = round(_CLASSES_PER_DOUBLING * math.log2(max(call.weights[heaviest], 1)))
         capacity, pace = self._capacity(call.key, load), self._pace((call.key, load, total))
-        ceiling = min(call.batch_size or total, self.batch_size or total)
+        ceiling = min(filter(None, (call.batch_size, self.batch_size)), default=call.enough or total)
         room = self._room_for(call, min(ceiling, len(call.pending)))
         if not room:
             return "predicted"

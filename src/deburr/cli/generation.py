@@ -17,14 +17,7 @@ if TYPE_CHECKING:
     from deburr.engine import Engine, Reply
 
 _WINDOW = 256  # prompts held at a time, which keeps memory flat for a file of any length
-_CPU_BATCH = 128
 _WAIT_SECONDS = 300
-
-
-def limit_cpu_batch(engine: "Engine") -> None:
-    """There a larger batch is no faster."""
-    if engine.device.type == "cpu" and engine.planner.batch_size is None:
-        engine.planner.batch_size = _CPU_BATCH
 
 
 def load_engine(arguments: Namespace, planner: BatchPlanner) -> "Engine":
@@ -57,7 +50,6 @@ def generate(arguments: Namespace) -> None:
             yield asked.prompt, encode(engine.chat, asked, "", arguments.max_new_tokens, engine.context_length).tokens
 
     deque(encoded(), maxlen=0)
-    limit_cpu_batch(engine)
     prompts, first, copies = encoded(), 0, Copies()
     while window := list(islice(prompts, max(_WINDOW, planner.batch_size or 0))):
         writer = _InOrder([text for text, _ in window], first)

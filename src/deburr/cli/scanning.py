@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from deburr import ownership
 from deburr.batching import BatchPlanner
-from deburr.cli.generation import limit_cpu_batch, load_engine
+from deburr.cli.generation import load_engine
 from deburr.cli.recipes import SHIPPED, write_all
 from deburr.cli.terminal import say, table
 from deburr.config import PromptSource
@@ -47,7 +47,6 @@ def scan(arguments: Namespace) -> None:
         human_frequencies(arguments.language),
         load_engine(arguments, BatchPlanner(None, arguments.max_memory)),
     )
-    limit_cpu_batch(engine)
     engine.chat = Chat(engine.tokenizer, Style(skips_thinking=True))
     some = random.Random(decoding.seed).sample(prompts, min(arguments.replies, len(prompts)))
     count = len(some) if decoding.greedy else arguments.replies

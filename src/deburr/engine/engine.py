@@ -32,6 +32,7 @@ Prompt = Asked | Sequence[int]
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 _SMALLEST_CHUNK = 8
+_CPU_LANES = 256  # more at once are no faster, and take more memory
 _WAVES = 4  # batches' worth of prompts that refill each other's places before the planner looks again
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 32_000_000, 512_000_000  # bytes in a pass
 _UNCOUNTED_BYTES = 48_000_000  # compiled matrix kernels and allocator slack
@@ -319,6 +320,7 @@ class Engine:
             key,
             waves=_WAVES,
             batch_size=batch_size,
+            enough=max(_CPU_LANES // jobs[0].width, 1) if jobs and self.device.type == "cpu" else None,
             estimate=(lambda index: self.memory_needed(jobs[index], chunk)) if self.predicts_memory else None,
             describe=lambda index: f"prompt {index + 1}, of {len(jobs[index].prompt)} tokens",
             shrink=shrink,

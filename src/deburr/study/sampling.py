@@ -173,8 +173,12 @@ class Sampler:
         return min(max(value, self.space.ranges[name].low), self.space.ranges[name].high)
 
     def _too_weak(self, trial: Trial) -> bool:
-        too_strong = trial.broken or ASKED in trial.flags
-        return not too_strong and (shortfall(trial.rates, self.goals) > 0 or FORGETS in trial.flags)
+        """Broken replies count in a rate too, but more strength would not mend them."""
+        too_strong, shown = trial.broken or ASKED in trial.flags, dict(trial.rates)
+        if trial.search_rates and trial.marker_rate is not None:
+            worst = max(trial.search_rates, key=trial.search_rates.__getitem__)  # `marker_rate` is this habit's
+            shown[worst] = max(trial.marker_rate, trial.varied_rates[worst])
+        return not too_strong and (shortfall(shown, self.goals) > 0 or FORGETS in trial.flags)
 
     def _worth_showing(self, finished: Sequence[Record]) -> list[Record]:
         records = [record for record in finished if record.trial.objectives]
