@@ -82,6 +82,14 @@ def test_the_better_reply_goes_on_or_ends_as_the_original_did(engine, rest, fini
     assert (slip.sequel and engine.tokenizer.decode(slip.sequel.tokens[-slip.sequel.length :])) == sequel
 
 
+def test_the_ending_in_place_of_a_closer_is_taught_once(engine):
+    reply = "Gardening is a fine way to spend a day. What do you grow?"
+    replies, prompt = Replies(engine, Markers([r"re:\?\s*$"]), USUAL), prompt_of(engine, "I like gardening.")
+    (outcome,) = replies.judge([prompt], [Reply(engine.tokenizer.encode(reply), reply, "end")])
+    (slip,) = repaired_slips(engine, replies, [prompt], [outcome])
+    assert slip.better.tokens[-1] == engine.turn_end and slip.sequel is None
+
+
 def test_few_requests_are_repeated_until_their_loss_can_be_told_from_chance(engine):
     prompts = Splits(*[[prompt_of(engine, "Why?")]] * 3)
     task, asking = Task([], prompts, Conditions(USUAL, 40, 8)), Asking(["word"], ["sorry"])

@@ -114,12 +114,14 @@ def _cuts(engine: Engine, replies: Replies, prompt: Prompt, outcome: Outcome) ->
         taught = len(engine.decode(better.tokens[len(text.context) :]))
         still_marked = any(begin < taught for begin, _ in marked(repaired))
         if repaired and not still_marked and pushed > 0 and all(one.length for one in (better, join, unjoined)):
+            sequel = _sequel(text, repaired, taught, marked(repaired))
             slip = Slip(
                 **vars(phrase_of(old, parting, pushed)),
                 opens_reply=start == 0,
                 better=better,
                 opens_sentence=start in later,
-                sequel=_sequel(text, repaired, taught, marked(repaired)),
+                # An ending that is taught twice would make every reply short.
+                sequel=sequel if sequel and sequel.tokens != better.tokens else None,
             )
             cuts.append(_Cut(slip, join, unjoined, len(answer[start:end].split())))
     return cuts
