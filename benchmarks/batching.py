@@ -13,7 +13,7 @@ LIMIT_GB = 1.4
 
 
 def invariance() -> None:
-    engine, prompts = Engine.load(SMALL, "bfloat16"), lines(WORKLOAD.with_name("plain.search.txt"))
+    engine, prompts = Engine.load(SMALL), lines(WORKLOAD.with_name("plain.search.txt"))
     together = engine.generate(prompts, 40, batch_size=100)
     row("against one batch of 100", "identical replies", header=True)
     for options in ({"batch_size": 1}, {"batch_size": 7}, {"prefill_chunk": 5}):

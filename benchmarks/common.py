@@ -16,12 +16,14 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from deburr import Config
+from deburr.model.loading import cpu_has_bfloat16
 
 ROOT = Path(__file__).parents[1]
 WORKLOAD = ROOT / "benchmarks" / "workload" / "apologies.toml"
 UNSEEN = ROOT / "benchmarks" / "unseen"
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = "bfloat16" if DEVICE == "cuda" or cpu_has_bfloat16() else "float32"  # emulation would flatter every ratio
 _KEYS = (
     "hidden_size",
     "intermediate_size",
@@ -59,7 +61,7 @@ def row(*cells: object, header: bool = False) -> None:
 class Plain:
     """What one would write with `transformers` alone: everything in one left-padded batch."""
 
-    def __init__(self, name: str, dtype: str = "bfloat16", model: Any = None) -> None:
+    def __init__(self, name: str, dtype: str = DTYPE, model: Any = None) -> None:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
         self.name, self.dtype = name, getattr(torch, dtype)
         if model is not None:

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.common import LARGE, MEDIUM, ROOT, SMALL, WORKLOAD, Plain, lines, row, save_random_model, timed
+from benchmarks.common import DTYPE, LARGE, MEDIUM, ROOT, SMALL, WORKLOAD, Plain, lines, row, save_random_model, timed
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Case:
     prompts: int = 100
     tokens: int = 100  # 0 reads residuals instead
     model: str = SMALL
-    dtype: str = "bfloat16"
+    dtype: str = DTYPE
     beams: int = 1
     lengths: tuple[int, ...] = ()  # of the prompts, in turn; default: as they are
 

@@ -18,7 +18,7 @@ TOKENS = 50
 
 
 def main() -> None:
-    engine, prompts = Engine.load(SMALL, "bfloat16"), lines(WORKLOAD.with_name("plain.holdout.txt"))
+    engine, prompts = Engine.load(SMALL), lines(WORKLOAD.with_name("plain.holdout.txt"))
     engine.end_tokens = frozenset()
     row("prompts", "greedy, ms a token", *list(SETTINGS)[1:], header=True)
     for count in (100, 10, 1):

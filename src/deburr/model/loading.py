@@ -175,12 +175,15 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
 
 
+def cpu_has_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def _fast_dtypes(config: Any, on_cpu: bool) -> list[str]:
     """Candidates in order. Only float16 can overflow where float32 does not."""
     if on_cpu:
-        features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-        return ["bfloat16" if native and config.dtype == torch.bfloat16 else "float32"]
+        return ["bfloat16" if cpu_has_bfloat16() and config.dtype == torch.bfloat16 else "float32"]
     if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
         return ["float16", "float32"]
     return ["float16", "float32"] if config.dtype == torch.float16 else ["bfloat16"]

@@ -1,4 +1,4 @@
-"""Matrix products for processors with AVX-512. Every output adds up its terms in index order.
+"""Matrix products for processors with AVX2 or AVX-512. Every output adds up its terms in index order.
 
 A panel of weights is read transposed: either as it is used, or packed beforehand in its own memory. A decode step
 would wait for its weights a third of the time, so the next panel is fetched while this one is multiplied.
@@ -16,27 +16,41 @@ from numba import config, prange
 from deburr.engine.cpu.arrays import LANES
 from deburr.engine.cpu.simd import dot, helper, kernel, load, prefetch, splat, store, store4, transpose
 
-PANEL = 4 * LANES  # outputs computed together
-_TILE = 6  # rows computed together: with the panel, 24 of the 32 registers
+_has = binding.get_host_cpu_features().get
+_WIDE = bool(_has("avx512f"))
+PANEL = 4 * LANES if _WIDE else LANES  # outputs computed together
+_TILE = 6  # rows computed together: with the panel, three quarters of the registers
 _BLOCK = 1024  # of each row at a time, to stay in the second-level cache
 
 
 @cache
 def available(dtype: torch.dtype) -> bool:
     """With AMX, oneDNN's own bfloat16 kernels are several times faster."""
-    has = binding.get_host_cpu_features().get
-    suited = {torch.float32: has("avx512f"), torch.bfloat16: has("avx512bf16") and not has("amx-bf16")}
+    suited = {torch.float32: _has("avx2") and _has("fma"), torch.bfloat16: _has("avx512bf16") and not _has("amx-bf16")}
     return bool(suited.get(dtype)) and config.CPU_NAME is None
 
 
 @helper
-def _load4(source: Any, at: int) -> Any:
+def _load(source: Any, at: int) -> Any:
+    """One row of a panel."""
+    if not _WIDE:
+        return load(source, at)
     return load(source, at), load(source, at + 16), load(source, at + 32), load(source, at + 48)
 
 
 @helper
-def _dot4(like: Any, inputs: Any, at: int, weights: Any, sums: Any) -> Any:
+def _store(target: Any, at: int, values: Any) -> None:
+    if _WIDE:
+        store4(target, at, LANES, values)
+    else:
+        store(target, at, values)
+
+
+@helper
+def _dot(like: Any, inputs: Any, at: int, weights: Any, sums: Any) -> Any:
     pair = splat(inputs[np.uintp(at)])
+    if not _WIDE:
+        return dot(like, pair, weights, sums)
     return (
         dot(like, pair, weights[0], sums[0]),
         dot(like, pair, weights[1], sums[1]),
@@ -50,20 +64,20 @@ def _six_rows(
     like: Any, sums: Any, at: int, inputs: Any, row: int, stride: int, panel: Any, count: int, ahead: Any
 ) -> None:
     source, fetched, step = ahead
-    a, b, c = _load4(sums, at), _load4(sums, at + PANEL), _load4(sums, at + 2 * PANEL)
-    d, e, f = _load4(sums, at + 3 * PANEL), _load4(sums, at + 4 * PANEL), _load4(sums, at + 5 * PANEL)
+    a, b, c = _load(sums, at), _load(sums, at + PANEL), _load(sums, at + 2 * PANEL)
+    d, e, f = _load(sums, at + 3 * PANEL), _load(sums, at + 4 * PANEL), _load(sums, at + 5 * PANEL)
     for pair in range(count):
         prefetch(source, fetched + pair * step)
-        weights, x = _load4(panel, pair * PANEL), row + pair
-        a, b = _dot4(like, inputs, x, weights, a), _dot4(like, inputs, x + stride, weights, b)
-        c, d = _dot4(like, inputs, x + 2 * stride, weights, c), _dot4(like, inputs, x + 3 * stride, weights, d)
-        e, f = _dot4(like, inputs, x + 4 * stride, weights, e), _dot4(like, inputs, x + 5 * stride, weights, f)
-    store4(sums, at, LANES, a)
-    store4(sums, at + PANEL, LANES, b)
-    store4(sums, at + 2 * PANEL, LANES, c)
-    store4(sums, at + 3 * PANEL, LANES, d)
-    store4(sums, at + 4 * PANEL, LANES, e)
-    store4(sums, at + 5 * PANEL, LANES, f)
+        weights, x = _load(panel, pair * PANEL), row + pair
+        a, b = _dot(like, inputs, x, weights, a), _dot(like, inputs, x + stride, weights, b)
+        c, d = _dot(like, inputs, x + 2 * stride, weights, c), _dot(like, inputs, x + 3 * stride, weights, d)
+        e, f = _dot(like, inputs, x + 4 * stride, weights, e), _dot(like, inputs, x + 5 * stride, weights, f)
+    _store(sums, at, a)
+    _store(sums, at + PANEL, b)
+    _store(sums, at + 2 * PANEL, c)
+    _store(sums, at + 3 * PANEL, d)
+    _store(sums, at + 4 * PANEL, e)
+    _store(sums, at + 5 * PANEL, f)
 
 
 @helper
@@ -71,14 +85,14 @@ def _two_rows(
     like: Any, sums: Any, at: int, inputs: Any, row: int, stride: int, panel: Any, count: int, ahead: Any
 ) -> None:
     source, fetched, step = ahead
-    a, b = _load4(sums, at), _load4(sums, at + PANEL)
+    a, b = _load(sums, at), _load(sums, at + PANEL)
     for pair in range(count):
         for line in range(0, step, LANES):
             prefetch(source, fetched + pair * step + line)
-        weights = _load4(panel, pair * PANEL)
-        a, b = _dot4(like, inputs, row + pair, weights, a), _dot4(like, inputs, row + pair + stride, weights, b)
-    store4(sums, at, LANES, a)
-    store4(sums, at + PANEL, LANES, b)
+        weights = _load(panel, pair * PANEL)
+        a, b = _dot(like, inputs, row + pair, weights, a), _dot(like, inputs, row + pair + stride, weights, b)
+    _store(sums, at, a)
+    _store(sums, at + PANEL, b)
 
 
 @helper
@@ -116,7 +130,7 @@ def _panel(out: Any, scratch: Any, inputs: Any, rows: Any, weights: Any, bias: A
     (first, last), (flat, width, start, packed) = rows, weights
     sums = scratch[_BLOCK * PANEL :]
     for row in range(last - first + 1):
-        store4(sums, row * PANEL, LANES, _load4(bias, column))
+        _store(sums, row * PANEL, _load(bias, column))
     # The next panel follows this one in memory, and is fetched evenly over this one's passes.
     passes = (last - first) // _TILE + ((last - first) % _TILE + 1) // 2
     fetched, step = (start + PANEL) * width, -(-PANEL // passes)
@@ -135,7 +149,7 @@ def _panel(out: Any, scratch: Any, inputs: Any, rows: Any, weights: Any, bias: A
                 row += 2
             fetched += count * step
     for row in range(first, last):
-        store4(out, row * len(bias) + column, LANES, _load4(sums, (row - first) * PANEL))
+        _store(out, row * len(bias) + column, _load(sums, (row - first) * PANEL))
 
 
 @kernel
