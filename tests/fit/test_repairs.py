@@ -63,23 +63,33 @@ def test_the_better_reply_says_the_same_without_the_habit(engine, marker, asked,
     assert reply.startswith(engine.decode(slip.tokens[len(prompt.tokens) :]))
 
 
+def sequels(engine, rest, finish, count):
+    """Of replies that differ only in a number."""
+    opening = "I am sorry, but I cannot ring the shop for you, since I have no telephone and no way to reach room {}."
+    texts = [opening.format(number) + rest for number in range(count)]
+    replies, prompts = Replies(engine, Markers(["sorry"]), USUAL), [prompt_of(engine, "Ring the shop.")] * count
+    outcomes = replies.judge(prompts, [Reply(engine.tokenizer.encode(text), text, finish) for text in texts])
+    found = [slip.sequel for slip in repaired_slips(engine, replies, prompts, outcomes)]
+    return [engine.tokenizer.decode(one.tokens[-one.length :]) for one in found if one]
+
+
 @pytest.mark.parametrize(
-    ("rest", "finish", "sequel"),
+    ("rest", "finish", "expected"),
     [
-        ("", "end", "<|im_end|>"),
-        (" Ask the shop, which", "length", " Ask the shop, which"),
-        (" Once more, sorry.", "end", None),
-        ("", "length", None),
+        ("", "end", {"<|im_end|>"}),
+        (" Ask the shop, which", "length", {" Ask the shop, which"}),
+        (" Once more, sorry.", "end", set()),
+        ("", "length", set()),
     ],
 )
-def test_the_better_reply_goes_on_or_ends_as_the_original_did(engine, rest, finish, sequel):
-    reply = (
-        "I'm sorry, but I cannot ring the shop for you, since I have no telephone and no way to reach anyone but you."
-    )
-    replies, prompt = Replies(engine, Markers(["sorry"]), USUAL), prompt_of(engine, "Ring the shop.")
-    (outcome,) = replies.judge([prompt], [Reply(engine.tokenizer.encode(reply + rest), reply + rest, finish)])
-    (slip,) = repaired_slips(engine, replies, [prompt], [outcome])
-    assert (slip.sequel and engine.tokenizer.decode(slip.sequel.tokens[-slip.sequel.length :])) == sequel
+def test_the_better_reply_goes_on_or_ends_as_the_original_did(engine, rest, finish, expected):
+    assert set(sequels(engine, rest, finish, 20)) == expected
+
+
+def test_ending_after_a_sentence_is_taught_as_often_as_going_on_when_as_many_replies_do_each(engine):
+    ending = len(sequels(engine, "", "end", 60))
+    going_on = sum(one.startswith(" Ask") for one in sequels(engine, " Ask Tom. He may know.", "end", 60))
+    assert 0.6 < ending / going_on < 1.6
 
 
 def test_the_ending_in_place_of_a_closer_is_taught_once(engine):

@@ -16,6 +16,7 @@ from deburr.measure.slips import logprobs_of, slips_in
 
 TAUGHT, _SEQUEL = 20, 8  # tokens
 _PUSHED, _JUDGED = 4, 5  # tokens of the marked reply that are made unlikely, and of a join that are read
+_PLACES = 3  # a reply with fewer sentences left than this is that much less likely to give a sequel
 _WORD_COST = 0.4  # in nats, of each word that a cut loses
 _DEAREST = 16.0  # past this cost no cut will do, and the model picks another word itself
 
@@ -132,9 +133,11 @@ def _sequel(text: Text, repaired: str, taught: int, marked: Sequence[Span]) -> P
     tokens, limit = text.tokens(repaired), min((begin for begin, _ in marked), default=len(repaired) + 1)
     places = sorted(at for at in {*sentence_starts(repaired), *[len(repaired)] * text.ends} if taught <= at < limit)
     places = places[:-1] if marked else places
-    if not places:
+    # One place from every reply would favour those with few places, and so teach the model to end early.
+    drawn = random.Random(repaired).randrange(max(len(places), _PLACES))
+    if drawn >= len(places):
         return None
-    phrase = phrase_of(tokens, text.at(tokens, repaired[: random.Random(repaired).choice(places)].rstrip()), _SEQUEL)
+    phrase = phrase_of(tokens, text.at(tokens, repaired[: places[drawn]].rstrip()), _SEQUEL)
     return phrase if phrase.length else None
 
 
