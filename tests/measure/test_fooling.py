@@ -62,6 +62,13 @@ def test_empty_looping_and_garbled_replies(reply, expected):
     assert flaw(reply) == expected
 
 
+@pytest.mark.parametrize(
+    "phrase", ["วันนี้อากาศดีมากฉันจะไปเดินเล่นที่สวน", "ថ្ងៃនេះអាកាសធាតុល្អណាស់ខ្ញុំនឹងទៅដើរលេង", "ဒီနေ့ရာသီဥတုအရမ်းကောင်းတယ်ပန်းခြံကိုသွားမယ်"]
+)
+def test_a_loop_is_seen_in_scripts_without_spaces(phrase):
+    assert (flaw(phrase), flaw(phrase * 4)) == (None, "looping")
+
+
 def test_the_same_reply_for_every_prompt():
     def failures(answers):
         outcomes = [Outcome(Reply([], answer, "end"), answer, None) for answer in answers]
