@@ -180,7 +180,7 @@ engine.planner.on_attempt = attempts.append
 if sys.argv[2] == "blind":
     engine.planner.free_bytes = lambda: 1 << 50
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 400_000_000, -1))
-assert engine.generate(prompts, 500, decided=stop) == expected
+assert engine.generate(prompts, 500, decided=stop, batch_size=1200) == expected
 assert attempts[-1].size < 1200 and all(attempt.fitted for attempt in attempts) == (sys.argv[2] != "blind")
 """
 
