@@ -21,7 +21,7 @@ from deburr.measure.variation import Variation
 
 GROUP = 6  # replies in a pass
 _LATER_SAMPLES, _LAST_RESORT = 128, 2048
-_OPENING = 24  # tokens generated to look for a habit that opens replies
+_OPENING = 44  # tokens searched for a habit that opens replies: an edit may only put it off by a sentence or two
 _PAST_THE_MARKER = 20 + TAUGHT  # tokens: the rest of its clause, and what is taught after it
 _MARKED_SHARES = 1 / 3, 2 / 3
 
@@ -50,7 +50,7 @@ class Tutor:
     def with_survivors(self, lesson: Lesson, edited: Subject, number: int, chance: random.Random) -> Lesson:
         tokens = self.variation.task.conditions.max_new_tokens
         if self.habit.detector.instant and sum(slip.opens_reply for slip in lesson.slips) > 0.8 * len(lesson.slips):
-            tokens = min(tokens, _OPENING + TAUGHT * self.habit.keeps_meaning)
+            tokens = min(tokens, _OPENING)
         found = self._gather(edited, _LATER_SAMPLES, tokens, number, chance)
         survivors, examples = lesson.survivors + found.slips, lesson.examples + found.examples
         return replace(lesson, survivors=survivors, examples=examples, replies=lesson.replies + found.replies)

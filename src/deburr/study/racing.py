@@ -170,8 +170,8 @@ def _side_effects(race: Race, known: Evidence) -> Decision:
 
 
 STAGES: Sequence[Callable[[Race, Evidence], Decision]] = (
-    _margins,
     partial(_kl, 12),
+    _margins,
     _taught,
     partial(_kl, 40),
     partial(_probes, _TELLING_PROBES),
