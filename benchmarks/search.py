@@ -3,17 +3,18 @@
 python -m benchmarks.search --output DIR [--recipes apologies sorry] [--seeds 1 2 3]
 python -m benchmarks.search --output DIR --options
 
-Each way of searching starts from the same stored fit. Random search gets the time that the default took.
-Studies that are already in DIR are not run again.
+Each way of searching starts from the same stored fit. The others get the time that the default's trials took.
+What is already in DIR is not run again, so the table can be made in parts.
 """
 
 import argparse
 import math
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,10 +25,12 @@ import deburr
 from benchmarks.common import ROOT, UNSEEN, WORKLOAD, lines, row
 from deburr.data.encoded import tokens_of
 from deburr.engine.logits import divergences
-from deburr.pipeline.evaluating import compare
 from deburr.pipeline.saved import SavedStudy
-from deburr.results import IN_FULL, Result
+from deburr.results import IN_FULL, Holdout, Result, Trial
+from deburr.study.artifacts import FOLDER
+from deburr.study.output import earlier_result
 from deburr.study.sampling import Sampler
+from deburr.study.stages import holdout_of
 from deburr.study.trials import Record
 
 RECIPES = {
@@ -68,70 +71,82 @@ class Stopped(BaseException):
     pass
 
 
-class Until(deburr.Observer):
-    def __init__(self, phase: str) -> None:
-        self._phase = phase
+@dataclass
+class Budget(deburr.Observer):
+    """Stops a run before its holdout, or once its trials have taken so long."""
 
-    def phase(self, name: str) -> None:
-        if name == self._phase:
+    seconds: float = math.inf
+
+    def is_spent(self, result: Result) -> bool:
+        return result.phase == holdout_of(0).phase or sum(result.trial_seconds.values()) >= self.seconds
+
+    def result(self, result: Result) -> None:
+        if self.is_spent(result):
             raise Stopped
 
 
-def run_until(phase: str, recipe: str, output: Path, settings: dict[str, Any], sampler: type = Sampler) -> Result:
-    file, own = RECIPES[recipe]
-    with suppress(Stopped), patch("deburr.pipeline.run.Sampler", sampler):
-        deburr.run(deburr.Config.from_file(file, own | settings, output=output), Until(phase))
-    return Result.read(output)
+def searched(
+    recipe: str, output: Path, settings: dict[str, Any], sampler: type = Sampler, seconds: float = math.inf
+) -> SavedStudy:
+    (file, own), budget, earlier = RECIPES[recipe], Budget(seconds), earlier_result(output)
+    if earlier is None or not budget.is_spent(earlier):
+        with suppress(Stopped), patch("deburr.pipeline.run.Sampler", sampler):
+            deburr.run(deburr.Config.from_file(file, own | settings, output=output), budget)
+    return SavedStudy.read(output)
 
 
-def unseen_kl(output: Path, number: int) -> float:
+def unseen_kls(trials: Sequence[tuple[SavedStudy, Trial]]) -> list[float]:
     """At the first token, in float32, on the neutral holdout and on prompts of other kinds."""
-    study = SavedStudy.read(output)
-    model, task = replace(study.model(), dtype="float32"), study.task
+    model, task = replace(trials[0][0].model(), dtype="float32"), trials[0][0].task
     texts = lines(UNSEEN / "neutral.txt") + lines(UNSEEN / "list-requests.txt")
     prompts = tokens_of(task.neutral.holdout) + [
         model.engine.chat.encode(t, task.conditions.system_prompt) for t in texts
     ]
-    subjects = model.subject(), model.subject(study.edit(study.result.trial(number), model))
-    logits = (torch.cat(one.read(prompts, [1] * len(prompts), lambda _, rows: rows)) for one in subjects)
-    return float(divergences(*logits).mean())
+    subjects = model.subject(), *(model.subject(study.edit(trial, model)) for study, trial in trials)
+    original, *edited = (torch.cat(one.read(prompts, [1] * len(prompts), lambda _, rows: rows)) for one in subjects)
+    return [float(divergences(original, logits).mean()) for logits in edited]
 
 
-def scored(output: Path, number: int) -> tuple[float, str]:
-    holdout, kl = compare(output, [number])[number], unseen_kl(output, number)
-    return kl, f"{holdout.rate:.0%}, {kl:.4f}, {holdout.verdict}"
+def holdouts(trials: Sequence[tuple[SavedStudy, Trial]]) -> Iterator[Holdout]:
+    """The original's replies are drawn once, and so are those of a trial that several ways have chosen."""
+    model, known = trials[0][0].model(), {}
+    examiner = trials[0][0].examiner(model)
+    for study, trial in trials:
+        name = tuple(sorted(trial.params.items()))
+        if name not in known:
+            known[name] = study.stages.once(holdout_of(trial.number), partial(study.holdout, trial, model, examiner))
+        yield known[name]
 
 
 def ways(recipe: str, seed: int, folder: Path) -> None:
-    fitted, settings = folder / f"{recipe}-{seed}-fit", {"seed": seed}
-    run_until("searching", recipe, fitted, settings)
+    first = folder / f"{recipe}-{seed}-default"
+    default = searched(recipe, first, {"seed": seed})
+    seconds = sum(default.result.trial_seconds.values())
 
-    def searched(name: str, sampler: type, **study: Any) -> tuple[Path, Result]:
-        output = fitted.with_name(f"{recipe}-{seed}-{name}")
-        if output.exists() and Result.read(output).phase == "scoring the holdout":
-            return output, Result.read(output)
-        shutil.rmtree(output, ignore_errors=True)
-        shutil.copytree(fitted, output)
-        keys = settings | {f"study.{key}": value for key, value in study.items()}
-        return output, run_until("scoring the holdout", recipe, output, keys, sampler)
+    def from_the_same_fit(name: str, sampler: type, trials: int) -> SavedStudy:
+        output = folder / f"{recipe}-{seed}-{name}"
+        if not output.exists():
+            shutil.copytree(first / FOLDER, output / FOLDER, ignore=shutil.ignore_patterns("edits", "fits", "holdout*"))
+        return searched(recipe, output, {"seed": seed, "study.trials": trials}, sampler, seconds)
 
-    default = searched("default", Sampler)
-    seconds = sum(default[1].trial_seconds.values())
-    others = (
-        searched("scale", BestScale, trials=1 + BISECTIONS),
-        searched("random", AtRandom, trials=10**5, timeout=seconds),
+    studies = (
+        from_the_same_fit("scale", BestScale, 1 + BISECTIONS),
+        from_the_same_fit("random", AtRandom, 10**5),
+        default,
     )
-    kls, cells = zip(
-        scored(default[0], 0), *(scored(output, result.selected.number) for output, result in (*others, default))
-    )
+    trials = [(default, default.result.trial(0)), *((one, one.result.selected) for one in studies)]
+    kls = unseen_kls(trials)
+    cells = (f"{found.rate:.0%}, {kl:.4f}, {found.verdict}" for found, kl in zip(holdouts(trials), kls))
     row(recipe, seed, f"{seconds:.0f}", *cells, f"{kls[-1] / kls[1] - 1:+.0%}")
 
 
 def options(recipe: str, seed: int, folder: Path) -> None:
     for number, (label, settings) in enumerate(OPTIONS.items()):
-        output = folder / f"{recipe}-{seed}-option-{number}"
-        best = run_until("scoring the holdout", recipe, output, settings | {"seed": seed, "study.trials": 5}).selected
-        row(recipe, seed, label, f"{best.rate:.0%}", f"{best.kl:.5f}", f"{unseen_kl(output, best.number):.4f}")
+        study = searched(
+            recipe, folder / f"{recipe}-{seed}-option-{number}", settings | {"seed": seed, "study.trials": 5}
+        )
+        best = study.result.selected
+        row(recipe, seed, label, f"{best.rate:.0%}", f"{best.kl:.5f}", f"{unseen_kls([(study, best)])[0]:.4f}")
 
 
 def main() -> None:
