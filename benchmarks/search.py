@@ -1,6 +1,6 @@
 """What the search adds to the fit, and what the settings of [search] do.
 
-python -m benchmarks.search --output DIR [--recipes apologies sorry] [--seeds 1 2 3]
+python -m benchmarks.search --output DIR [--recipes apologies sorry] [--seeds 0 1 2]
 python -m benchmarks.search --output DIR --options
 
 Each way of searching starts from the same stored fit. The others get the time that the default's trials took.
@@ -153,7 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=RECIPES)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--options", action="store_true", help="compare the settings of [search] instead")
     arguments = parser.parse_args()
     if arguments.options:
