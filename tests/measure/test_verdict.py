@@ -67,6 +67,12 @@ def test_each_side_effect_is_flagged_with_replies(after, name, phrase):
     assert change.examples[0].after in [one.text for one in after]
 
 
+def test_flags_show_different_replies():
+    changes = compare(replies(0, APOLOGY + LIMIT + "{}"), replies(0, "That's great!\n- {}")).changes()
+    shown = [change.examples[0].before for change in changes if change.flagged]
+    assert len(set(shown)) == len(shown) >= 3
+
+
 def test_chance_and_small_changes_are_not_flagged():
     shape = APOLOGY + LIMIT + "{}"
     assert not any(flags(replies(seed, shape), replies(seed + 100, shape)) for seed in range(20))

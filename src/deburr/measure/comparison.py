@@ -4,7 +4,7 @@ A change is flagged when it is larger than chance, by a sign test over the pairs
 The habits themselves are left out: their going is the point.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,6 +42,7 @@ class Comparison:
     def changes(self) -> list[Change]:
         if not self.before:
             return []
+        self._times_shown.clear()
         return [
             *self._content_lost(),
             *self._phrases_that_rose(),
@@ -139,7 +140,8 @@ class Comparison:
     def _change(
         self, name: str, before: float, after: float, flagged: bool, telling: Sequence[int], phrase: Phrase = ()
     ) -> Change:
-        rows = telling[: _PAIRS_SHOWN * flagged]
+        rows = sorted(telling, key=self._times_shown.__getitem__)[: _PAIRS_SHOWN * flagged]
+        self._times_shown.update(rows)
         texts = [(row, self.before[row].text, self.after[row].text) for row in rows]
         return Change(
             name=name,
@@ -169,6 +171,11 @@ class Comparison:
 
     def _exchanges(self, side: Sequence[Answer]) -> list[Exchange]:
         return [(asked.prompt, answer.text) for asked, answer in zip(self.conversations, side)]
+
+    @cached_property
+    def _times_shown(self) -> Counter[int]:
+        """By row, so that each flag has other examples."""
+        return Counter()
 
     @cached_property
     def _spans(self) -> list[list[list[Span]]]:
