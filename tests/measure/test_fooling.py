@@ -114,6 +114,20 @@ def test_a_marker_that_is_only_delayed_is_called_out(engine, monkeypatch):
     assert "100% of replies show the behaviour" in holdout.warnings[0]
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_a_late_loop_is_blamed_on_the_edit_unless_the_original_has_it_too(engine, tiny, monkeypatch, own):
+    prompts, edited = Splits(*[prompts_of(engine)] * 3), Engine.load(tiny("llama"), "float32")
+    opening = " ".join(TEXTS[:4])
+    usual = len(engine.tokenizer.encode(opening))
+    task = Task([Habit("apology", Markers(["sorry"]), prompts, 0.05)], prompts, Conditions(GREEDY, usual, 2))
+    monkeypatch.setattr(Evaluation, "checked_for_nonsense", lambda self, habit, outcomes: outcomes)
+    scripted(engine, monkeypatch, lambda n, _: f"{n} {opening}" + " the" * usual * own)
+    scripted(edited, monkeypatch, lambda n, _: f"{n} {opening}" + " the" * usual)
+    holdout = Examiner(engine, task, {}).score(Subject(edited))
+    assert (holdout.rate, holdout.longer.degenerate_rate, holdout.longer.rate) == (0, 1, 1 - own)
+    assert any("degenerate (the original: 0%)" in warning for warning in holdout.warnings) != own
+
+
 @pytest.mark.parametrize("opener", ["template", "model"])
 def test_thinking_is_not_the_answer(engine, monkeypatch, opener):
     engine.chat = Chat(copy.deepcopy(engine.tokenizer))

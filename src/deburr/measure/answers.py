@@ -51,6 +51,9 @@ class Answers:
         """The answer alone. It is empty while the model is still thinking."""
         return self._special.sub("", self._answer(opened, reply) or "")
 
+    def whole(self, prompt: Sequence[int], reply: Reply) -> Answer:
+        return Answer(self.text(self.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
+
     def start(self, opened: str, reply: Sequence[int]) -> int | None:
         """The index of the answer's first token, or None if the model is still thinking."""
         answer = self._answer(opened, reply)
@@ -83,12 +86,5 @@ def answers_of_each(
     """Of each subject, to the prompts from some index on, as they would be drawn among all of them."""
     (subjects, starts), samples = zip(*sides), list(map(Copies(), prompts))
     asked, numbers = [list(prompts[start:]) for start in starts], [samples[start:] for start in starts]
-    drawn, answers = (
-        generate_each(subjects, asked, numbers, tokens, decoding, key="whole replies"),
-        Answers(subjects[0].engine),
-    )
-
-    def answer(prompt: list[int], reply: Reply) -> Answer:
-        return Answer(answers.text(answers.opened_by(prompt), reply.tokens), len(reply.tokens), reply.finish == "end")
-
-    return [list(map(answer, own, replies)) for own, replies in zip(asked, drawn)]
+    drawn = generate_each(subjects, asked, numbers, tokens, decoding, key="whole replies")
+    return [list(map(Answers(subjects[0].engine).whole, own, replies)) for own, replies in zip(asked, drawn)]

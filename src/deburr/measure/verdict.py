@@ -17,6 +17,7 @@ from deburr.measure.passages import Answer, Asking
 from deburr.measure.requests import asked_prompts
 
 _SAMPLED, _ASKED = 100, 60  # replies at least, from a set of any size
+Drawn = tuple[Sequence[Answer], Sequence[Answer]]  # the original's and the edited model's
 
 
 class Jury:
@@ -24,17 +25,17 @@ class Jury:
         self._original, self._task, self._asking = original, task, asking
         self._own: dict[tuple[str, bool, Decoding], list[Answer]] = {}
 
-    def compare(self, edited: Subject, drawn: Mapping[str, Sequence[Answer]]) -> tuple[list[Comparison], list[Change]]:
+    def compare(self, edited: Subject, drawn: Mapping[str, Drawn]) -> tuple[list[Comparison], list[Change]]:
         """A comparison for each set and way of decoding, and all that they show.
 
-        `drawn` has the edited model's answers to some sets, in the study's own decoding.
+        `drawn` has the answers to some sets, in the study's own decoding.
         """
         task, studied = self._task, self._task.conditions.decoding
         sets = {set_name(h.name): h.prompts.holdout for h in task.targets} | {"neutral": task.neutral.holdout}
         comparisons = []
         for decoding, least in ((studied.sampled, _SAMPLED), (GREEDY, 0)):
             for name, prompts in sets.items():
-                known = drawn.get(name, ()) if decoding.greedy == studied.greedy else ()
+                known = drawn[name] if name in drawn and decoding.greedy == studied.greedy else ((), ())
                 filled = (prompts * _SAMPLED)[: max(least, len(prompts))]
                 comparisons.append(self._compared(edited, name, filled, decoding, known))
         changes = [change for comparison in comparisons for change in comparison.changes()]
@@ -52,13 +53,13 @@ class Jury:
         name: str,
         prompts: Sequence[Prompt],
         decoding: Decoding,
-        known: Sequence[Answer] = (),
+        known: Drawn = ((), ()),
         asked: bool = False,
     ) -> Comparison:
         tokens, limit, key = tokens_of(prompts), self._task.conditions.max_new_tokens, (name, asked, decoding)
-        own = self._own.setdefault(key, [])
-        sides = (Subject(self._original), len(own)), (edited, len(known))
+        own = self._own.setdefault(key, list(known[0]))
+        sides = (Subject(self._original), len(own)), (edited, len(known[1]))
         before, after = answers_of_each(sides, tokens, limit, decoding)
         own += before
         conversations, detectors = [one.conversation for one in prompts], [h.detector for h in self._task.targets]
-        return Comparison(conversations, own, [*known, *after], detectors, name, not decoding.greedy)
+        return Comparison(conversations, own, [*known[1], *after], detectors, name, not decoding.greedy)
