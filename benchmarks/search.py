@@ -1,13 +1,14 @@
 """What the search adds to the fit, and what the settings of [search] do.
 
 python -m benchmarks.search --output DIR [--recipes apologies sorry] [--seeds 0 1 2]
-python -m benchmarks.search --output DIR --options
+python -m benchmarks.search --output DIR --options [rank winsorize]
 
 Each way of searching starts from the same stored fit. The others get the time that the default's trials took.
 What is already in DIR is not run again, so the table can be made in parts.
 """
 
 import argparse
+import json
 import math
 import random
 import shutil
@@ -15,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +25,7 @@ import torch
 
 import deburr
 from benchmarks.common import ROOT, UNSEEN, WORKLOAD, lines, row
+from deburr.config import Study
 from deburr.data.encoded import tokens_of
 from deburr.engine.logits import divergences
 from deburr.pipeline.saved import SavedStudy
@@ -40,14 +43,7 @@ RECIPES = {
         for name in ("apologies", "sorry", "closers", "lists", "stock-phrases", "two-habits")
     },
 }
-OPTIONS: dict[str, dict[str, Any]] = {
-    "defaults": {},
-    '`directions = "shared"`': {"search.directions": "shared"},
-    "`rank = 2`": {"search.rank": 2},
-    "`orthogonalize = false`": {"search.orthogonalize": False},
-    "`winsorize = 0.99`": {"search.winsorize": 0.99},
-    "`preserve_norms = true`": {"search.preserve_norms": True},
-}
+OPTIONS = {"directions": "shared", "rank": 2, "orthogonalize": False, "winsorize": 0.99, "preserve_norms": True}
 BISECTIONS = 5
 
 
@@ -140,13 +136,16 @@ def ways(recipe: str, seed: int, folder: Path) -> None:
     row(recipe, seed, f"{seconds:.0f}", *cells, f"{kls[-1] / kls[1] - 1:+.0%}")
 
 
-def options(recipe: str, seed: int, folder: Path) -> None:
-    for number, (label, settings) in enumerate(OPTIONS.items()):
-        study = searched(
-            recipe, folder / f"{recipe}-{seed}-option-{number}", settings | {"seed": seed, "study.trials": 5}
-        )
-        best = study.result.selected
-        row(recipe, seed, label, f"{best.rate:.0%}", f"{best.kl:.5f}", f"{unseen_kls([(study, best)])[0]:.4f}")
+def option(name: str, recipe: str, seed: int, folder: Path) -> None:
+    """The fit and its last refit. Which trial is selected turns on a reply or two, and would hide the setting."""
+    trials, setting = 1 + Study().refits, {f"search.{name}": OPTIONS[name]} if name in OPTIONS else {}
+    study = searched(
+        recipe, folder / f"{recipe}-{seed}-{name}-option", setting | {"seed": seed, "study.trials": trials}
+    )
+    fits = study.result.trial(0), study.result.trial(trials - 1)
+    kls = unseen_kls([(study, fit) for fit in fits])
+    label = f"`{name} = {json.dumps(OPTIONS[name])}`" if setting else name
+    row(recipe, seed, label, *(f"{fit.rate:.0%}, {fit.kl:.5f}, {kl:.4f}" for fit, kl in zip(fits, kls)))
 
 
 def main() -> None:
@@ -154,16 +153,18 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--recipes", nargs="+", default=list(RECIPES), choices=RECIPES)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--options", action="store_true", help="compare the settings of [search] instead")
+    settings = ["defaults", *OPTIONS]
+    parser.add_argument("--options", nargs="*", choices=settings, help="compare these settings of [search], or all")
     arguments = parser.parse_args()
-    if arguments.options:
-        row("recipe", "seed", "setting", "rate", "KL in the search", "unseen first-token KL", header=True)
+    if arguments.options is None:
+        columns = "seconds", "the fit", "its best scale", "random search", "default", "KL against the best scale"
+        rows = [ways]
     else:
-        columns = "the fit", "its best scale", "random search", "default", "KL against the best scale"
-        row("recipe", "seed", "seconds", *columns, header=True)
-    for recipe in arguments.recipes:
-        for seed in arguments.seeds:
-            (options if arguments.options else ways)(recipe, seed, arguments.output)
+        columns = "setting", "the fit: rate, KL, unseen first-token KL", "its last refit"
+        rows = [partial(option, name) for name in arguments.options or settings]
+    row("recipe", "seed", *columns, header=True)
+    for recipe, seed, measure in product(arguments.recipes, arguments.seeds, rows):
+        measure(recipe, seed, arguments.output)
 
 
 if __name__ == "__main__":
