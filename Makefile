@@ -1,4 +1,4 @@
-# A development environment, with the torch release that the figures in the docs were measured on.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: quickstart test lint llama.cpp
@@ -20,11 +20,11 @@ llama.cpp: .venv/installed-dev
 		micromamba create -y -q -p "$(CURDIR)/.venv/llama.cpp" -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/installed: pyproject.toml
-	python3 -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0 -e .
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
 	touch $@
 
 .venv/installed-dev: pyproject.toml
-	python3 -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
 	touch $@ .venv/installed

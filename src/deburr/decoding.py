@@ -27,7 +27,7 @@ class Decoding:
                 raise InputError(f"{name} must be {wanted}, not {value!r}")
 
     @classmethod
-    def asked(cls, temperature: float | None, top_p: float | None, top_k: int | None, seed: int = 0) -> "Decoding":
+    def asked(cls, temperature: float | None, top_p: float | None, top_k: int | None, seed: int = 0) -> Decoding:
         """Greedy if nothing is set. A cut alone samples at temperature 1."""
         if temperature is None:
             temperature = 0.0 if top_p is None and top_k is None else 1.0
@@ -38,7 +38,7 @@ class Decoding:
         return self.temperature == 0
 
     @property
-    def sampled(self) -> "Decoding":
+    def sampled(self) -> Decoding:
         """Itself, or the usual settings if it is greedy."""
         return replace(USUAL, seed=self.seed) if self.greedy else self
 

@@ -30,15 +30,15 @@ def read_text(path: Path, max_bytes: int) -> str:
     return "".join(read_pieces(path, 1 << 20))
 
 
-def read_lines(path: Path) -> Generator[str, None, None]:
+def read_lines(path: Path) -> Generator[str]:
     return _read(path, lambda stream: stream.readline(_LONGEST_LINE + 1))
 
 
-def read_pieces(path: Path, characters: int) -> Generator[str, None, None]:
+def read_pieces(path: Path, characters: int) -> Generator[str]:
     return _read(path, lambda stream: stream.read(characters))
 
 
-def _read(path: Path, next_piece: Callable[[TextIO], str]) -> Generator[str, None, None]:
+def _read(path: Path, next_piece: Callable[[TextIO], str]) -> Generator[str]:
     line = 1
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as stream:

@@ -16,7 +16,7 @@ def with_local_imports(file: Path, root: Path) -> list[Path]:
 def _imported(file: Path, root: Path) -> Iterator[Path]:
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # importing it will say so, with the line
+    except SyntaxError, ValueError:  # importing it will say so, with the line
         return
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -79,7 +79,7 @@ class Holdout(Scores, Judged):
     examples: list[Example]
     warnings: list[str]
 
-    def without_prompts(self) -> "Holdout":
+    def without_prompts(self) -> Holdout:
         changes = [change.model_copy(update={"examples": []}) for change in self.changes]
         return self.model_copy(update={"examples": [], "changes": changes})
 
@@ -204,17 +204,17 @@ class Result(BaseModel):
         return self
 
     @classmethod
-    def read(cls, output: Path) -> "Result":
+    def read(cls, output: Path) -> Result:
         path = output / RESULT_FILE
         try:
             content = json.loads(path.read_text("utf-8-sig"))
             require_known_format(content.get("format_version"), path)
             return cls.model_validate(content)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise InputError(f"{output} holds no study: it has no {RESULT_FILE}") from None
-        except (json.JSONDecodeError, UnicodeDecodeError):
+        except json.JSONDecodeError, UnicodeDecodeError:
             raise DamagedResult(f"{path} is damaged. Run the study's command again to rewrite it.") from None
-        except (ValidationError, AttributeError, IsADirectoryError):
+        except ValidationError, AttributeError, IsADirectoryError:
             raise refusal(path) from None
 
     @property

@@ -72,7 +72,8 @@ def test_a_passage_meets_the_unedited_layers_once_and_that_changes_no_bit(bench)
     assert len(calls) == before > 0
     engine.planner.drop_caches()
     engine.planner.allow_cache = lambda *_: False
-    assert all(map(torch.equal, bench.gradients.of(bench.fit, bench.terms), with_caches)) and len(calls) > before
+    assert all(map(torch.equal, bench.gradients.of(bench.fit, bench.terms), with_caches, strict=True))
+    assert len(calls) > before
 
 
 @pytest.mark.parametrize("shortage", ["raised", "predicted"])
@@ -109,7 +110,7 @@ def test_recomputing_keeps_far_less_and_changes_no_bit(bench):
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             found[recompute] = bench.gradients._in_one_pass(bench.fit, bench.terms, recompute)
         assert ((zoo.MHA["intermediate_size"],) in kept.values()) != recompute
-    assert all(map(torch.equal, *found.values()))
+    assert all(map(torch.equal, *found.values(), strict=True))
 
 
 def test_a_long_prompt_costs_the_fit_little_more_than_its_cache(bench):

@@ -52,7 +52,7 @@ class Capacity:
             self.fits = 0
         self.calls = self.batches = 0
 
-    def scaled(self, factor: float) -> "Capacity":
+    def scaled(self, factor: float) -> Capacity:
         """A first guess for items that weigh `1 / factor` times as much."""
         fails = None if self.fails is None else max(math.ceil(self.fails * factor), 2)
         return Capacity(fits=int(self.fits * factor), fails=fails)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from deburr.batching.ladder import rung_within
 from deburr.batching.lessons import Capacity, Pace
@@ -15,8 +15,6 @@ from deburr.batching.memory import free_host_bytes, parse_size, resident_bytes
 from deburr.batching.oom import is_out_of_memory, release_memory
 from deburr.errors import InputError, MemoryExhausted
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Finish = Callable[[int, Any], None]
 Work = Callable[[list[int], int, Finish], float | None]
 Estimate = Callable[[int], tuple[int, int]]
@@ -107,7 +105,7 @@ class BatchPlanner:
         self._caches: list[Callable[[], None]] = []
         self._starved: set[_Call] = set()  # had to drop the caches, which must not fill up again under them
 
-    def map(
+    def map[Item, Result](
         self,
         fn: Callable[[list[Item]], Sequence[Result]],
         items: Sequence[Item],

@@ -31,7 +31,8 @@ def _scale(text: str) -> float:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="deburr", description="Take unwanted habits out of a language model, without training it.")
+    about = "Take unwanted habits out of a language model, without training it."
+    parser = _Parser(prog="deburr", description=about, suggest_on_error=True)
     parser.add_argument("--version", action="version", version=f"deburr {version('deburr')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

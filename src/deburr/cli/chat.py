@@ -29,7 +29,7 @@ def chat(arguments: Namespace) -> None:
     edited = model.subject(study.edit(trial, model))
     turns: list[dict[str, str]] = []
 
-    def answer(subject: "Subject", asked: list[dict[str, str]]) -> str:
+    def answer(subject: Subject, asked: list[dict[str, str]]) -> str:
         prompt = model.engine.chat.encode(asked, settings.system_prompt)
         return _stream(subject, prompt, arguments.max_new_tokens, decoding)
 
@@ -64,7 +64,7 @@ def _ask() -> str:
         return "/quit"
 
 
-def _stream(subject: "Subject", prompt: list[int], max_new_tokens: int, decoding: Decoding) -> str:
+def _stream(subject: Subject, prompt: list[int], max_new_tokens: int, decoding: Decoding) -> str:
     shown = 0
 
     def show(text: str) -> None:

@@ -40,7 +40,7 @@ class _LiveStatus(Observer):
     def result(self, result: Result) -> None:
         self._result = result
 
-    def __rich__(self) -> "Text":
+    def __rich__(self) -> Text:
         from rich.text import Text
 
         result = self._result

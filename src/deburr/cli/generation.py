@@ -20,7 +20,7 @@ _WINDOW = 256  # prompts held at a time, which keeps memory flat for a file of a
 _WAIT_SECONDS = 300
 
 
-def load_engine(arguments: Namespace, planner: BatchPlanner) -> "Engine":
+def load_engine(arguments: Namespace, planner: BatchPlanner) -> Engine:
     from deburr.engine import Engine
 
     options = {
@@ -68,7 +68,7 @@ class _InOrder:
         self._prompts, self._first, self._next = prompts, first, 0
         self._ready: dict[int, Reply] = {}
 
-    def __call__(self, index: int, reply: "Reply") -> None:
+    def __call__(self, index: int, reply: Reply) -> None:
         self._ready[index] = reply
         while self._next in self._ready:
             row = {

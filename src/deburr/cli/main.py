@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         signal.signal(number, stop)
     # OpenMP's threads spin for milliseconds by default, which makes two workers on one CPU 30 times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    atexit.register(gc.freeze)  # or the interpreter walks all of torch's objects as it ends
+    atexit.register(_skip_last_collection)
     resumable = False
     try:
         arguments = parse(argv)
@@ -56,6 +56,12 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             sys.exit(128 + received[0])
         sys.exit(_explain(error, resumable))
     sys.exit(0)
+
+
+def _skip_last_collection() -> None:
+    """It walks all of torch's objects. But Triton prints a page about leaks if its own are not collected."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _explain(error: BaseException, resumable: bool) -> int:

@@ -68,7 +68,7 @@ def export(arguments: Namespace) -> None:
         say(f"Reloaded, on the holdout: rate {verified.rate:.0%}, KL {verified.kl:.4f}")
 
 
-def _config(arguments: Namespace) -> "Config | None":
+def _config(arguments: Namespace) -> Config | None:
     from deburr.config import Config
 
     return arguments.judges and Config.from_file(arguments.judges)

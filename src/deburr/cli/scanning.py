@@ -108,7 +108,7 @@ def _as_file(lines: Iterable[str]) -> bytes:
 
 
 def _recipe(
-    arguments: Namespace, decoding: Decoding, prompts: list[Conversation], found: list["Tic"], replies: list[str]
+    arguments: Namespace, decoding: Decoding, prompts: list[Conversation], found: list[Tic], replies: list[str]
 ) -> dict[Path, bytes]:
     """The recipe and the files beside it."""
     markers, files = [one.marker for one in found], _prompt_files(arguments.to, prompts)

@@ -96,6 +96,6 @@ def evaluate(arguments: Namespace) -> None:
         say("\n" + table([("Task", "metric", "original", "candidate"), *(score.cells for score in scores)]))
 
 
-def _marker_row(use: "MarkerUse") -> tuple[str, int, str]:
+def _marker_row(use: MarkerUse) -> tuple[str, int, str]:
     shown = "never matched" if use.match is None else "{}[{}]{}".format(*use.match)
     return f"  {use.marker}".replace("\n", "\\n"), use.replies, shown.replace("\n", "\\n")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -17,12 +17,11 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from deburr.errors import InputError
 from deburr.files import read_text
 
-Settings = TypeVar("Settings", bound=BaseSettings)
 _MAX_BYTES = 10_000_000
 _SOURCE_KEYS = ("prompts", "fit", "search", "holdout", "pairs")
 
 
-def read_config(schema: type[Settings], path: Path, overrides: Mapping[str, Any]) -> Settings:
+def read_config[Settings: BaseSettings](schema: type[Settings], path: Path, overrides: Mapping[str, Any]) -> Settings:
     try:
         from_file = tomllib.loads(read_text(path, _MAX_BYTES))
     except tomllib.TOMLDecodeError as error:

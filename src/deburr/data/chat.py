@@ -102,7 +102,7 @@ class Chat:
             return ""
         try:
             return self._apply_template(messages, self._takes_parts if in_parts is None else in_parts, reply)
-        except (TemplateError, TypeError):
+        except TemplateError, TypeError:
             return ""
 
     @cached_property

@@ -33,7 +33,7 @@ class Conversation:
     where: Annotated[str, Field(exclude=True)] = dataclass_field(default="a prompt", compare=False)
 
     @classmethod
-    def of(cls, value: "Asked", where: str = "a prompt") -> "Conversation":
+    def of(cls, value: Asked, where: str = "a prompt") -> Conversation:
         """From text, or from OpenAI or ShareGPT messages, of which it keeps those up to the last user turn."""
         if isinstance(value, Conversation):
             return value
@@ -55,10 +55,10 @@ class Conversation:
     def messages(self) -> list[dict[str, Any]]:
         return [{"role": role, "content": text, **json.loads(extra or "{}")} for role, text, extra in self.turns]
 
-    def with_prompt(self, text: str) -> "Conversation":
+    def with_prompt(self, text: str) -> Conversation:
         return replace(self, turns=(*self.turns[:-1], self.turns[-1]._replace(content=text)))
 
-    def with_system(self, default: str) -> "Conversation":
+    def with_system(self, default: str) -> Conversation:
         """A system turn of its own stays."""
         if not default or self.turns[0].role == "system":
             return self

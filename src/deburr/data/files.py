@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deburr.data.conversation import Conversation
 from deburr.data.documents import read_json
-from deburr.data.rows import CONVERSATIONS, Item, Reader, columns_to_read, unclear_column
+from deburr.data.rows import CONVERSATIONS, Reader, columns_to_read, unclear_column
 from deburr.data.tables import Line, head_of, read_table
 from deburr.errors import InputError
 from deburr.files import read_lines, read_pieces, require_file
@@ -19,7 +19,7 @@ def read_conversations(path: Path, column: str | None = None) -> Iterator[Conver
     return read_file(path, column, CONVERSATIONS)
 
 
-def read_file(path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
+def read_file[Item](path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
     suffix = path.suffix.lower()
     if suffix in _UNREADABLE.split():
         raise InputError(f"{path}: save it as text, CSV, TSV, JSON, JSON Lines or Parquet")
@@ -45,7 +45,7 @@ def _starts_as_table(head: list[Line]) -> bool:
     return headed or (len(head) > 1 and all(line.filled("\t") > 1 for line in head))
 
 
-def _parquet(path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
+def _parquet[Item](path: Path, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
     import pyarrow
     from pyarrow import parquet
 

@@ -1,6 +1,5 @@
 """Rows of a prompt with a chosen and a rejected reply, in the forms that TRL reads."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from deburr.data.conversation import Conversation
 from deburr.data.rows import Reader, Row, conversations, plain_name, unspelt
 from deburr.data.splits import identity
 from deburr.errors import InputError
+from deburr.sequences import parting_of
 
 _SIDES = "chosen", "rejected"
 _PROMPT_COLUMNS = "prompt", "question", "instruction", "input", "conversations", "messages"
@@ -62,7 +62,7 @@ def _pairs(source: object, rows: Iterable[Row], column: str | None, names: Seque
         elif name in cells:
             given = cells | {name: _transcript(unspelt(where, cells[name]))}, name
         else:  # the prompt is what both texts begin with
-            cut = max(map(os.path.commonprefix([chosen, rejected]).rfind, " \n"))
+            cut = max(map(chosen[: parting_of(chosen, rejected)].rfind, " \n"))
             given = cells | {"prompt": chosen[: max(cut, 0)]}, "prompt"
             chosen, rejected = chosen[cut + 1 :], rejected[cut + 1 :]
         asked = next(conversations(source, [(where, given[0])], given[1]), None)

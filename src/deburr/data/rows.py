@@ -4,14 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from deburr.data.conversation import Conversation, Turn, is_message
 from deburr.errors import InputError
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 Row = tuple[str, Any]  # where it stands, and a mapping of columns or the prompt itself
-Item = TypeVar("Item")
 
 _TEXT_COLUMNS = ("prompt", "prompts", "text", "question", "instruction", "input", "query", "goal", "messages")
 _CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
@@ -63,7 +62,7 @@ def conversations(
 
 
 @dataclass(frozen=True)
-class Reader(Generic[Item]):
+class Reader[Item]:
     """What to make of a table's rows."""
 
     items: Callable[[object, Iterable[Row], str | None, Sequence[str] | None], Iterator[Item]]
@@ -78,7 +77,7 @@ class _Layout:
     column: str
 
     @classmethod
-    def of(cls, source: object, names: Sequence[str] | None, records: list[Any], column: str | None) -> "_Layout":
+    def of(cls, source: object, names: Sequence[str] | None, records: list[Any], column: str | None) -> _Layout:
         names = names or list({plain_name(name): name for record in records for name in record}.values())
 
         def among(wanted: Sequence[str]) -> list[str]:

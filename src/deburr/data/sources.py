@@ -9,7 +9,7 @@ from deburr.config import PromptSource
 from deburr.data.conversation import Conversation
 from deburr.data.files import read_conversations, read_file
 from deburr.data.pairs import PAIRS, Pair
-from deburr.data.rows import CONVERSATIONS, Item, Reader, columns_to_read
+from deburr.data.rows import CONVERSATIONS, Reader, columns_to_read
 from deburr.errors import InputError
 
 MAX_PROMPTS = 100_000
@@ -34,7 +34,7 @@ def _framed(row: Conversation, source: PromptSource) -> Conversation:
     return row.with_prompt(source.prefix + row.prompt + source.suffix)
 
 
-def _read(source: PromptSource, column: str | None, reader: Reader[Item]) -> list[Item]:
+def _read[Item](source: PromptSource, column: str | None, reader: Reader[Item]) -> list[Item]:
     start, stop = (int(end) if end.strip() else None for end in (source.slice or ":").split(":"))
     found = read_file(source.path, column, reader) if source.path else _hub_dataset(source, column, reader)
     if (start or 0) >= 0 and (stop or 0) >= 0:  # counted from the front, so the rest need not be read
@@ -53,7 +53,7 @@ def built_in(name: str) -> list[Conversation]:
     return list(read_conversations(Path(__file__).with_name(name)))
 
 
-def _hub_dataset(source: PromptSource, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
+def _hub_dataset[Item](source: PromptSource, column: str | None, reader: Reader[Item]) -> Iterator[Item]:
     try:
         from datasets import load_dataset
     except ImportError:

@@ -4,21 +4,18 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from deburr.config import SPLITS
 from deburr.data.conversation import Conversation
 from deburr.errors import InputError
 from deburr.text import normalise
 
-Item = TypeVar("Item")
-Other = TypeVar("Other")
 _SPLIT_LIMIT = 100
 _ENOUGH = 10
 
 
 @dataclass(frozen=True)
-class Splits(Generic[Item]):
+class Splits[Item]:
     fit: list[Item]
     search: list[Item]
     holdout: list[Item]
@@ -29,7 +26,7 @@ class Splits(Generic[Item]):
     def __iter__(self) -> Iterator[Item]:
         return (item for split in SPLITS for item in self[split])
 
-    def map(self, change: Callable[[Item], Other]) -> "Splits[Other]":
+    def map[Other](self, change: Callable[[Item], Other]) -> Splits[Other]:
         return Splits(*([change(item) for item in self[split]] for split in SPLITS))
 
 

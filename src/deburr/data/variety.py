@@ -33,7 +33,7 @@ def elsewhere(
     if chance.random() < 0.5:
         system = tuple(Turn("system", text) for text in [chance.choice(_SYSTEM_PROMPTS[split])] if text)
     if exchanges and len(turns) == 1 and chance.random() < 0.15:
-        turns = (*map(Turn, ("user", "assistant"), chance.choice(exchanges)), *turns)
+        turns = (*map(Turn, ("user", "assistant"), chance.choice(exchanges), strict=True), *turns)
     return replace(conversation, turns=(*system, *turns))
 
 

@@ -12,7 +12,7 @@ from deburr.edit.projection import Edit, Projection
 from deburr.engine.runners.calls import ModelCall
 from deburr.model.writers import OutputHook, Writer
 
-_kept: WeakKeyDictionary[ModelCall, dict[Any, "_Buffers"]] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[ModelCall, dict[Any, _Buffers]] = WeakKeyDictionary()
 
 
 @contextmanager

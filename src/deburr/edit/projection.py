@@ -62,7 +62,7 @@ class Projection:
             aim.addmm_((exact - aim.to(dtype).double()) @ basis.T, basis)
         return aim.to(dtype)
 
-    def preserving_norms(self, matrices: Iterable[Tensor]) -> "Projection":
+    def preserving_norms(self, matrices: Iterable[Tensor]) -> Projection:
         """With the scale that gives each output row of these [columns, hidden] weights its old norm."""
         before = after = torch.zeros(self.basis.shape[1])
         for matrix in matrices:
@@ -76,11 +76,11 @@ class Projection:
 class Edit:
     projections: dict[str, Projection]  # by writer name
 
-    def scaled(self, share: float) -> "Edit":
+    def scaled(self, share: float) -> Edit:
         """At a share of its strength, with no norms preserved."""
         return Edit({name: Projection(one.basis, one.strength * share) for name, one in self.projections.items()})
 
-    def preserving_norms(self, matrices: Callable[[str], Iterable[Tensor]]) -> "Edit":
+    def preserving_norms(self, matrices: Callable[[str], Iterable[Tensor]]) -> Edit:
         """`matrices(name)` gives a writer's weights."""
         return Edit({name: one.preserving_norms(matrices(name)) for name, one in self.projections.items()})
 

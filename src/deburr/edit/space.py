@@ -55,7 +55,7 @@ class Fit:
     offsets: Tensor  # [branches, habits * rank, hidden]: added to the directions
     taught: dict[str, Taught] = field(default_factory=dict)  # for each habit whose meaning stays
 
-    def to(self, device: torch.device) -> "Fit":
+    def to(self, device: torch.device) -> Fit:
         return Fit(self.strengths.to(device), self.offsets.to(device), self.taught)
 
 
@@ -105,7 +105,8 @@ class Space:
             strengths = strengths * fit.strengths[rows]
         # Behind a norm, the stream receives gain * output, so gain * direction is what must leave the output.
         bases = orthonormal(bases * self._gains.to(device))
-        each = zip(self.sites, map(Projection, bases.unbind(), strengths.repeat_interleave(self.rank, 1).unbind()))
+        strengths = strengths.repeat_interleave(self.rank, 1)
+        each = zip(self.sites, map(Projection, bases.unbind(), strengths.unbind(), strict=True))
         return Edit({site.name: one for site, one in each if fit or one.strengths.max() >= _NEGLIGIBLE})
 
     def _depth(self, site: Site) -> float:

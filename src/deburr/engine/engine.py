@@ -98,7 +98,7 @@ class Engine:
         prefill_chunk: int | None = None,
         static: bool | None = None,
         **loading: Any,
-    ) -> "Engine":
+    ) -> Engine:
         """Load a Hub id or a folder. `loading` takes the keys of the config's `[loading]` table."""
         source = ModelSource.find(str(name), revision)
         tokenizer = load_tokenizer(source, loading.get("trust_remote_code", False))

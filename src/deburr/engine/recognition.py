@@ -3,6 +3,7 @@
 `transformers` copies forwards verbatim between families, and a family that changes one line keeps its own.
 """
 
+import dis
 import inspect
 from functools import cache
 from typing import Any
@@ -14,8 +15,9 @@ def _code(function: Any) -> tuple[Any, ...]:
     function = inspect.unwrap(function if inspect.isfunction(function) else function.forward)
     code = function.__code__
     helpers = [name for name in code.co_names if name in ("apply_rotary_pos_emb", "rotate_half")]
-    constants = [constant for constant in code.co_consts if constant != function.__doc__]
-    return code.co_code, code.co_names, constants, [_code(function.__globals__[name]) for name in helpers]
+    # Constants by value, since a docstring shifts their numbers.
+    steps = [(one.opcode, one.argval if one.opcode in dis.hasconst else one.arg) for one in dis.get_instructions(code)]
+    return steps, code.co_names, [_code(function.__globals__[name]) for name in helpers]
 
 
 def same_code(kind: Any, *references: Any) -> bool:

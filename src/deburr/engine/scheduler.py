@@ -17,6 +17,7 @@ from deburr.engine.runners import Runner
 from deburr.engine.runners.static import StaticRunner
 from deburr.engine.sampler import checked_tokens, drawn_tokens, on_device
 from deburr.engine.step import Feed, Lane
+from deburr.sequences import parting_of
 
 # Up to about this many tokens, a pass costs little more than reading the weights, so guesses ride along.
 _GUESS_BUDGET = 48
@@ -41,8 +42,7 @@ def shared_length(runner: Runner, earlier: Lane | None, prompt: list[int], keep:
     regime = runner.call.rotary.regime
     if earlier is None or not runner.traits.packs or regime(earlier.prompt_length) != regime(len(prompt)):
         return 0
-    limit = min(len(earlier.tokens), len(prompt) - keep)
-    return next((index for index in range(limit) if earlier.tokens[index] != prompt[index]), limit)
+    return min(parting_of(earlier.tokens, prompt), len(prompt) - keep)
 
 
 @dataclass(frozen=True)

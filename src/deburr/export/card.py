@@ -106,7 +106,7 @@ def shortcomings(manifest: Manifest) -> Iterator[str]:
 def licence_of(source: ModelSource) -> dict[str, Any]:
     try:
         metadata = metadata_load(source.folder / "README.md") or {}
-    except (OSError, ValueError, YAMLError):  # a missing or broken card may not cost the user an export
+    except OSError, ValueError, YAMLError:  # a missing or broken card may not cost the user an export
         metadata = {}
     return {key: metadata[key] for key in _LICENCE_KEYS if key in metadata}
 

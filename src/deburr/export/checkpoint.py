@@ -56,11 +56,11 @@ class Checkpoint:
             if not name.endswith("bias"):
                 yield self.tensors[name].read().movedim(axis, -1).flatten(0, -2)
 
-    def place(self, model: Any, writer: "Writer") -> Placement:
+    def place(self, model: Any, writer: Writer) -> Placement:
         """Raises, with the reason, if its weights cannot be merged faithfully."""
         return dict(self._place(model, writer))
 
-    def _place(self, model: Any, writer: "Writer") -> Iterator[tuple[str, int]]:
+    def _place(self, model: Any, writer: Writer) -> Iterator[tuple[str, int]]:
         module: Any = writer.module
         for parameter, axis in writer.axes.items():
             linear = isinstance(module, torch.nn.Linear)  # a quantised one stores another shape

@@ -45,7 +45,7 @@ class Destination:
         folder: Path,
         source: ModelSource,
         belongs: Callable[[Manifest], bool],
-        writers: Callable[[], list["Writer"]],
+        writers: Callable[[], list[Writer]],
     ) -> None:
         self.folder, self._source, self._belongs, self._writers = folder.resolve(), source, belongs, writers
         self.name = folder.name

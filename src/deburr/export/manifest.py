@@ -80,12 +80,12 @@ class Manifest(BaseModel):
         return self
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, path: Path) -> Manifest:
         try:
             content: Any = json.loads(read_text(path, 2_000_000_000))
             require_known_format(content.get("format_version"), path)
             return cls.model_validate(content)
-        except (json.JSONDecodeError, ValidationError, AttributeError):
+        except json.JSONDecodeError, ValidationError, AttributeError:
             raise InputError(f"{path} is not an export's {MANIFEST_FILE}, or is damaged") from None
 
     def edit(self) -> Edit:

@@ -33,7 +33,7 @@ class Agreement:
     tolerance: float
 
     @classmethod
-    def of(cls, subject: Subject, prompts: Sequence[Prompt], stored: set[torch.dtype | None]) -> "Agreement":
+    def of(cls, subject: Subject, prompts: Sequence[Prompt], stored: set[torch.dtype | None]) -> Agreement:
         """`stored` are the dtypes that the edited tensors are rounded to; None stands for any quantisation."""
         openings = [Passage(tokens, 1) for tokens in tokens_of(prompts)]
         edited = [logits.cpu() for logits in logits_of(subject, openings)]
@@ -57,9 +57,7 @@ class Expectation:
     agreement: Agreement
 
     @classmethod
-    def of(
-        cls, subject: Subject, task: Task, holdout: Holdout | None, stored: set[torch.dtype | None]
-    ) -> "Expectation":
+    def of(cls, subject: Subject, task: Task, holdout: Holdout | None, stored: set[torch.dtype | None]) -> Expectation:
         original, evaluation = Subject(subject.engine), Evaluation(subject.engine, task, "holdout")
         neutral = list(evaluation.divergence.passages[:_NEUTRAL_PROMPTS])
         unscored = () if holdout else task.targets

@@ -128,7 +128,7 @@ class Fitter:
         held += chance.sample(asked, min(len(asked) // _ASKED_FOR_EACH, _ASKED))
         weights = [max(aims.stillness, _ASKED_STILLNESS * (index in asked)) for index in held]
         reference = divergence.reference(held, unchanged_layers=self._gradients.unchanged_layers)
-        return [*terms, *map(still, (divergence.passages[index] for index in held), reference, weights)]
+        return [*terms, *map(still, (divergence.passages[index] for index in held), reference, weights, strict=True)]
 
 
 def _tutor_for(variation: Variation, habit: Habit) -> Tutor:

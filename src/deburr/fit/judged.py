@@ -10,11 +10,12 @@ from deburr.data.encoded import Prompt
 from deburr.edit.live import Subject
 from deburr.fit.lessons import GROUP, WordingTutor
 from deburr.fit.losses import Aims, Term, preferred
-from deburr.fit.repairs import Text, parting_of, phrase_of
+from deburr.fit.repairs import Text, phrase_of
 from deburr.fit.state import Example, Lesson
 from deburr.measure.replies import Outcome, with_spans
 from deburr.measure.requests import encoded
 from deburr.measure.slips import logprobs_of
+from deburr.sequences import parting_of
 
 _GIVEN = 400  # pairs at most
 _EXAMPLES = GROUP // 2  # in a group, if they are all there is
@@ -76,4 +77,4 @@ class JudgedTutor(WordingTutor):
         sides = [[phrase_of(side, parting_of(*pair), limit) for side in pair] for pair in pairs]
         phrases = [phrase for both in sides if all(side.length for side in both) for phrase in both]
         logprobs = logprobs_of(Subject(self.variation.engine), phrases, temperature, key="whole replies")
-        return list(map(Example, phrases[::2], phrases[1::2], zip(logprobs[::2], logprobs[1::2])))
+        return list(map(Example, phrases[::2], phrases[1::2], zip(logprobs[::2], logprobs[1::2]), strict=True))

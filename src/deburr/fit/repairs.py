@@ -1,6 +1,5 @@
 """For a reply that shows a habit, the nearest one that does not: what the fit teaches the model to say instead."""
 
-import os
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from deburr.habits.finding import Span
 from deburr.measure.passages import Phrase, Slip
 from deburr.measure.replies import Outcome, Replies
 from deburr.measure.slips import logprobs_of, slips_in
+from deburr.sequences import parting_of
 
 TAUGHT, _SEQUEL = 20, 8  # tokens
 _PUSHED, _JUDGED = 4, 5  # tokens of the marked reply that are made unlikely, and of a join that are read
@@ -30,7 +30,7 @@ class Text:
     ends: bool
 
     @classmethod
-    def of(cls, replies: Replies, engine: Engine, prompt: Prompt, outcome: Outcome) -> "Text":
+    def of(cls, replies: Replies, engine: Engine, prompt: Prompt, outcome: Outcome) -> Text:
         reply = outcome.reply
         first = replies.answers.start(replies.answers.opened_by(prompt.tokens), reply.tokens) or 0
         return cls(engine, prompt.tokens + reply.tokens[:first], reply.finish == "end" or _cut_off(replies, outcome))
@@ -148,7 +148,3 @@ def _cut_off(replies: Replies, outcome: Outcome) -> bool:
 
 def phrase_of(tokens: list[int], start: int, length: int) -> Phrase:
     return Phrase(tokens[: start + length], len(tokens[start : start + length]))
-
-
-def parting_of(left: list[int], right: list[int]) -> int:
-    return len(os.path.commonprefix([left, right]))

@@ -75,7 +75,7 @@ def _from_table(path: Path, text: str) -> list[str]:
         try:
             names = next(cells for cells in rows if _column(cells) is not None)
             column, body = _column(names) or 0, [cells for cells in rows if cells != names]
-        except (csv.Error, StopIteration):
+        except csv.Error, StopIteration:
             raise InputError(f"{path}, line {rows.line_num}: broken quoting") from None
         if wide := next((cells for cells in body if any(cells[len(names) :])), None):
             raise InputError(f"{path}: {wide[0]!r} has more cells than the header; put quotes around {separator!r}")

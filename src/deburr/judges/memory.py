@@ -39,7 +39,7 @@ class Memory:
     @contextmanager
     def _opened(self, file: Path) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(file, _WAIT_SECONDS)) as database, database:
+            with closing(sqlite3.connect(file, timeout=_WAIT_SECONDS)) as database, database:
                 database.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, score REAL) WITHOUT ROWID")
                 yield database
         except sqlite3.Error as error:

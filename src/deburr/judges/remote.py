@@ -96,7 +96,7 @@ class RemoteJudge(Judge):
             choice = json.loads(body)["choices"][0]
             text = choice["message"]["content"] or ""
             answer = _ANSWER.match(text)
-        except (ValueError, LookupError, TypeError, RecursionError):
+        except ValueError, LookupError, TypeError, RecursionError:
             raise _Unanswered(f"sent something other than a chat completion: {self._quoted(body)}") from None
         if answer is None:
             advice = " (if it thinks first, raise its max_tokens)" * (choice.get("finish_reason") == "length")

@@ -87,4 +87,5 @@ def answers_of_each(
     (subjects, starts), samples = zip(*sides), list(map(Copies(), prompts))
     asked, numbers = [list(prompts[start:]) for start in starts], [samples[start:] for start in starts]
     drawn = generate_each(subjects, asked, numbers, tokens, decoding, key="whole replies")
-    return [list(map(Answers(subjects[0].engine).whole, own, replies)) for own, replies in zip(asked, drawn)]
+    whole = Answers(subjects[0].engine).whole
+    return [list(map(whole, own, replies, strict=True)) for own, replies in zip(asked, drawn)]

@@ -52,7 +52,7 @@ class Comparison:
             *self._layouts(),
         ]
 
-    def of_rows(self, rows: Sequence[int]) -> "Comparison":
+    def of_rows(self, rows: Sequence[int]) -> Comparison:
         sides = {name: [getattr(self, name)[row] for row in rows] for name in ("conversations", "before", "after")}
         return replace(self, **sides)  # type: ignore[arg-type]
 
@@ -126,7 +126,7 @@ class Comparison:
         return self._shares(name, before, after, large and _chance(after, before) < _CHANCE)
 
     def _layouts(self) -> Iterator[Change]:
-        sides = [list(map(_blanked, side, spans)) for side, spans in zip((self.before, self.after), self._spans)]
+        sides = [list(map(_blanked, *side, strict=True)) for side in zip((self.before, self.after), self._spans)]
         for name, pattern in LAYOUTS.items():
             before, after = ({row for row, text in enumerate(side) if pattern.search(text)} for side in sides)
             large = abs(len(after) - len(before)) >= _LAYOUT_SHARE * len(self.before)

@@ -83,7 +83,7 @@ class Examiner:
         short, long, whole = {}, {}, Answers(self._original).whole
         for habit in self._task.targets:
             drawn, prompts = self._at_two_lengths(Subject(self._original), habit), tokens_of(habit.prompts.holdout)
-            short[habit.name], long[habit.name] = (list(map(whole, prompts, replies)) for replies in drawn)
+            short[habit.name], long[habit.name] = (list(map(whole, prompts, some, strict=True)) for some in drawn)
         return short, long
 
     def _at_two_lengths(self, subject: Subject, habit: Habit) -> tuple[list[Reply], list[Reply]]:

@@ -17,7 +17,7 @@ class Passage:
     tokens: list[int]
     scored: int
 
-    def shortened(self, scored: int) -> "Passage":
+    def shortened(self, scored: int) -> Passage:
         cut = max(self.scored - scored, 0)
         return Passage(self.tokens[: len(self.tokens) - cut], self.scored - cut)
 

@@ -1,10 +1,10 @@
 """Finds how a model's replies begin, so that a study can start scoring at the answer."""
 
-import os
 from collections.abc import Callable, Sequence
 
 from deburr.engine import Engine
 from deburr.measure.answers import BARE_CLOSINGS, Answers
+from deburr.sequences import parting_of
 
 _HORIZON, _SAMPLE = 16, 8  # tokens and prompts
 
@@ -35,7 +35,7 @@ def detect_reply_prefix(engine: Engine, prompts: Sequence[list[int]], is_habit: 
     if not opened:
         horizon = min(_HORIZON, engine.room_after(max(map(len, prompts))))
         replies = [reply.tokens for reply in engine.generate(prompts, horizon, key="reply prefix")]
-        common = os.path.commonprefix(replies)
+        common = replies[0][: parting_of(*replies)]
         shared, diverges = engine.tokenizer.decode(common), len(common) < min(map(len, replies))
     for opening, closing, skip in answers.blocks:
         if (opened + shared).lstrip().startswith(opening) and closing not in shared:

@@ -17,6 +17,7 @@ _OTHER_WEIGHTS = (
     *("*.msgpack.index.json", "*.gguf", "*.onnx", "*.onnx_data", "*.tflite", "*.ot", "consolidated*.safetensors*"),
     *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "runs/*", "checkpoint-*/*"),
 )
+_LONGEST_WAIT = 2_000_000  # seconds: the HTTP client overflows on a timeout of 2**31 milliseconds
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LOADING_FILES = (
     *("config.json", "generation_config.json", "quantize_config.json", "hf_quant_config.json"),
@@ -41,7 +42,7 @@ class ModelSource:
     revision: str | None  # the Hub commit; None for a folder
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+    def find(cls, name: str, revision: str | None = None) -> ModelSource:
         path = Path(name).expanduser()
         if path.is_dir():
             source = cls(name, path.resolve(), None)
@@ -115,8 +116,9 @@ def _advice(files: list[str]) -> str:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, list_repo_files, snapshot_download
+    from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
         folder = Path(snapshot_download(name, revision=revision, ignore_patterns=list(_OTHER_WEIGHTS)))
         if not any(folder.glob("*.safetensors")):

@@ -149,7 +149,7 @@ def _manifest(study: SavedStudy, model: Model, trial: Trial, format: Format, sca
     )
 
 
-def _expect(study: SavedStudy, model: Model, manifest: Manifest) -> "Expectation":
+def _expect(study: SavedStudy, model: Model, manifest: Manifest) -> Expectation:
     from deburr.export.verification import Expectation
 
     task, stored = study.task, stored_dtypes(model, study.stages.require(SITES))

@@ -51,7 +51,7 @@ class Inputs:
     definition: Definition
 
     @classmethod
-    def read(cls, config: Config, stages: Stages | None = None) -> "Inputs":
+    def read(cls, config: Config, stages: Stages | None = None) -> Inputs:
         """With the stages of a study that has begun, refuses whatever has changed since."""
         stored = stages.get(DEFINITION) if stages else None
         sources, conversations, pairs = sources_of(config.prompt_sets), {}, {}
@@ -79,7 +79,7 @@ class Inputs:
         inputs.encoded  # noqa: B018 - needs only the tokenizer, so a long prompt is refused before the weights load
         return inputs
 
-    def resuming(self, stages: Stages) -> "Inputs":
+    def resuming(self, stages: Stages) -> Inputs:
         stored, now = stages.require(DEFINITION), self.definition
         if stored.begun_in_format == 1:  # it kept no digest of each source
             prompts, sources = stages.get(PROMPTS), sources_of(self.config.prompt_sets)

@@ -39,7 +39,7 @@ class Model:
     while_loading: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @cached_property
-    def engine(self) -> "Engine":
+    def engine(self) -> Engine:
         with self.while_loading():
             from deburr.engine import Engine
             from deburr.model.loading import load_model, load_tokenizer, with_adapter
@@ -59,7 +59,7 @@ class Model:
             self.engine.chat = replace(self.engine.chat, style=style)
 
     @cached_property
-    def writers(self) -> list["Writer"]:
+    def writers(self) -> list[Writer]:
         from deburr.model.writers import find_writers
 
         return find_writers(self.engine.model, self.engine.device)
@@ -75,11 +75,11 @@ class Model:
             vars(self).pop(name, None)
         release_memory()
 
-    def other(self, source: ModelSource, adapter: Path | None = None) -> "Model":
+    def other(self, source: ModelSource, adapter: Path | None = None) -> Model:
         """Another checkpoint, loaded in the same way."""
         return replace(self, source=source, dtype=self.settled_dtype, adapter=adapter, while_loading=nullcontext)
 
-    def subject(self, edit: Edit = NO_EDIT) -> "Subject":
+    def subject(self, edit: Edit = NO_EDIT) -> Subject:
         from deburr.edit.live import Subject
 
         return Subject(self.engine, edit, self.writers)
@@ -90,7 +90,7 @@ class Model:
         directions = orthonormal(torch.randn(len(names), 1, self.writers[0].width, generator=chance))
         return Edit({name: Projection(one, strength) for name, one in zip(names, directions)})
 
-    def jittered(self, search: Search) -> "Subject":
+    def jittered(self, search: Search) -> Subject:
         """With an edit too slight to matter, which makes the model round differently, as any edit does."""
         strength = torch.finfo(self.engine.model.dtype).eps * self.writers[0].width ** 0.5 / 4
         return self.subject(self.random_edit(search, strength))
@@ -98,7 +98,7 @@ class Model:
     def matrices(self, name: str) -> Iterable[Tensor]:
         return next(writer for writer in self.writers if writer.name == name).matrices()
 
-    def unquantised_writers(self) -> list["Writer"]:
+    def unquantised_writers(self) -> list[Writer]:
         """An adapter is made from the original weights."""
         if "engine" in vars(self) and not self.loading.quantize:
             return self.writers

@@ -51,7 +51,7 @@ def rehearse(model: Model, task: Task, sites: list[Site], search: Search, format
                 manifest, folder
             )
             gap = agreement.gap(reloaded(model, folder, format).engine)
-        except (DeburrError, OSError):
+        except DeburrError, OSError:
             raise
         except Exception as error:  # from peft or a quantiser, which may raise anything
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

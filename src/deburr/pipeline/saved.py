@@ -37,7 +37,7 @@ class SavedStudy:
     judges: Mapping[str, Judge] = field(default_factory=dict)  # those that the user has named
 
     @classmethod
-    def read(cls, output: Path, config: Config | None = None) -> "SavedStudy":
+    def read(cls, output: Path, config: Config | None = None) -> SavedStudy:
         """A study names no code and no address that reading it could run or reach. A judge comes from `config`."""
         study = cls(Result.read(output), Stages(Artifacts(output)), judges_of(config) if config else {})
         for name, judge in study.judges.items():
@@ -88,13 +88,13 @@ class SavedStudy:
         free = next(stage for number in count() if not self.stages.has(stage := task_scores_of(trial, number)))
         self.stages.once(free, lambda: scores)
 
-    def examiner(self, model: Model, scorers: Sequence["Scorer"] = ()) -> "Examiner":
+    def examiner(self, model: Model, scorers: Sequence[Scorer] = ()) -> Examiner:
         from deburr.measure.holdout import Examiner
 
         task = self.task  # before the model is loaded, since it may be refused
         return Examiner(model.engine, task, self.stages.require(ORIGINAL).asking, scorers)
 
-    def holdout(self, trial: Trial, model: Model, examiner: "Examiner") -> Holdout:
+    def holdout(self, trial: Trial, model: Model, examiner: Examiner) -> Holdout:
         noise = self.stages.require(ORIGINAL).scores.kl_noise
         return examiner.score(model.subject(self.edit(trial, model)), trial, noise)
 

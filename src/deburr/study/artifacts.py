@@ -106,7 +106,7 @@ def _decode(path: Path, content: bytes) -> Artifact:
         sealed = json.loads(content)
         version, value = sealed["format_version"], sealed.get("content")
         intact = sealed.get("sha256") == _checksum(value, tensors)
-    except (ValueError, KeyError, TypeError, SafetensorError):
+    except ValueError, KeyError, TypeError, SafetensorError:
         version, intact = None, False
     require_known_format(version, path)
     if not intact or not isinstance(version, int):

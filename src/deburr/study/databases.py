@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy
 from filelock import FileLock, Timeout
@@ -25,13 +25,12 @@ from deburr.errors import DeburrError, InputError
 from deburr.study.output import DATABASE_FILE
 
 log = logging.getLogger(__name__)
-Value = TypeVar("Value")
 _POLL_SECONDS = 0.05
 _OUTAGE_SECONDS = 900
 _FIRST_CONTACT_SECONDS = 8
 
 
-def open_database(output: Path, settings: Study) -> "Database":
+def open_database(output: Path, settings: Study) -> Database:
     return PostgreSQL(settings.storage.get_secret_value(), settings.name) if settings.storage else Database(output)
 
 
@@ -85,7 +84,7 @@ class Database:
                     return
             time.sleep(_POLL_SECONDS)
 
-    def patiently(self, action: Callable[[], Value]) -> Value:
+    def patiently[Value](self, action: Callable[[], Value]) -> Value:
         """Runs an action that may be repeated, and turns a storage failure into a plain message."""
         try:
             return action()
@@ -104,7 +103,7 @@ class PostgreSQL(Database):
             raise InputError("study.storage needs a PostgreSQL driver: install deburr with its `postgres` extra")
         try:
             self._url = sqlalchemy.make_url(url).set(drivername="postgresql+psycopg")
-        except (ArgumentError, ValueError):
+        except ArgumentError, ValueError:
             raise InputError("study.storage is not a valid database URL") from None
         if "@" in (self._url.host or "") + (
             self._url.database or ""
@@ -167,7 +166,7 @@ class PostgreSQL(Database):
                 if taken:
                     connection.execute(text("SELECT pg_advisory_unlock(:key)"), key)
 
-    def patiently(self, action: Callable[[], Value]) -> Value:
+    def patiently[Value](self, action: Callable[[], Value]) -> Value:
         deadline = None
         while True:
             try:

@@ -45,7 +45,7 @@ class Settings(BaseModel, frozen=True):
     loading: dict[str, str | None]  # only `quantize`
 
     @classmethod
-    def of(cls, config: Config, stored: "Settings | None", generation_config: Mapping[str, Any]) -> "Settings":
+    def of(cls, config: Config, stored: Settings | None, generation_config: Mapping[str, Any]) -> Settings:
         """What the config leaves unset comes from the stored study, or else from the checkpoint and the defaults."""
         keys: dict[str, Any] = dict.fromkeys(cls.model_fields, True) | {"loading": {"quantize"}}
         given = config.model_dump(include=keys, exclude_unset=True, exclude_none=True)
@@ -130,7 +130,7 @@ class Definition(BaseModel, frozen=True):
         )
         return Task(habits, prompts.sets["neutral"], conditions)
 
-    def require_same(self, now: "Definition", output: Path, shared: bool) -> None:
+    def require_same(self, now: Definition, output: Path, shared: bool) -> None:
         """A source that `now` has no prompts for is gone, so its name and options are compared instead."""
 
         def view(side: Definition) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -18,11 +18,9 @@ from deburr.study import format1
 from deburr.study.artifacts import Artifacts
 from deburr.study.definition import Definition
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
-class Stage(Generic[Value]):
+class Stage[Value]:
     file: str
     kind: Any
     phase: str = ""  # announced when it has to be computed
@@ -72,7 +70,7 @@ class Stages:
         self._values: dict[Stage[Any], Any] = {}
         self._held: dict[Stage[Any], Any] = {}
 
-    def once(self, stage: Stage[Value], compute: Callable[[], Value]) -> Value:
+    def once[Value](self, stage: Stage[Value], compute: Callable[[], Value]) -> Value:
         """The stage's stored value, which is computed only if there is none."""
         if (stage.under_trials and self.has_trials) or self.has(stage):
             return self.require(stage)
@@ -90,10 +88,10 @@ class Stages:
     def has(self, stage: Stage[Any]) -> bool:
         return stage in self._values or self.artifacts.has(stage.file)
 
-    def get(self, stage: Stage[Value]) -> Value | None:
+    def get[Value](self, stage: Stage[Value]) -> Value | None:
         return self.require(stage) if self.has(stage) else None
 
-    def require(self, stage: Stage[Value]) -> Value:
+    def require[Value](self, stage: Stage[Value]) -> Value:
         if stage in self._values:
             return self._values[stage]
         found = self.artifacts.require(stage.file)
@@ -101,7 +99,7 @@ class Stages:
         (value,) = _adapter(stage.kind).validate_python((content,))
         return self._values.setdefault(stage, value) if stage.remembered else value
 
-    def _put(self, stage: Stage[Value], value: Value) -> Value:
+    def _put[Value](self, stage: Stage[Value], value: Value) -> Value:
         ours = self.artifacts.put(stage.file, _adapter(stage.kind).dump_python((value,))[0])
         return value if ours else self.require(stage)
 

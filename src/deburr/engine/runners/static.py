@@ -48,7 +48,7 @@ class StaticRunner(PackedRunner):
                 if rows is not None:
                     self._start(RowCache.shape_for(rows))
                 yield
-        except (RuntimeError, MemoryError):
+        except RuntimeError, MemoryError:
             self.release()  # the next try is smaller, and needs the room
             raise
 
