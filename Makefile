@@ -19,12 +19,15 @@ llama.cpp: .venv/installed-dev
 	command -v llama-server || test -x .venv/llama.cpp/bin/llama-server || ! command -v micromamba || \
 		micromamba create -y -q -p "$(CURDIR)/.venv/llama.cpp" -c conda-forge 'llama.cpp=*=cpu*'
 
-.venv/installed: pyproject.toml
+# uv unpacks torch's gigabytes several times faster than pip.
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q uv
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -q -p .venv -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[dev]'
+.venv/installed-dev: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install -q -p .venv -e '.[dev]'
 	touch $@ .venv/installed

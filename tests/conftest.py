@@ -55,13 +55,26 @@ def copy(finished, tmp_path):
 
 
 @pytest.fixture
-def brief_studies(monkeypatch):
-    """For tests of what comes after the fit: few built-in prompts, and no report. Both have tests of their own."""
-    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)
+def few_prompts(monkeypatch):
+    """For tests that do not turn on how many prompts a study adds to the user's. `finished` has them all."""
     monkeypatch.setattr("deburr.measure.variation.built_in", lambda name: built_in(name)[:10])
-    monkeypatch.setattr("deburr.measure.variation._COPIES", 2)
-    monkeypatch.setattr("deburr.measure.requests._TRIED", 2)
-    monkeypatch.setattr("deburr.fit.material._ASKED_SAMPLE", 12)
+    for name, count in {
+        "measure.variation._COPIES": 2,
+        "measure.variation._EXCHANGES": 4,
+        "measure.variation._ASKED_PROBES": 8,
+        "measure.requests._TRIED": 2,
+        "measure.verdict._SAMPLED": 16,
+        "measure.verdict._ASKED": 8,
+        "fit.material._HELD_SAMPLE": 24,
+        "fit.material._ASKED_SAMPLE": 12,
+    }.items():
+        monkeypatch.setattr(f"deburr.{name}", count)
+
+
+@pytest.fixture
+def brief_studies(few_prompts, monkeypatch):
+    """With no report either, which has tests of its own."""
+    monkeypatch.setattr("deburr.pipeline.run.report", lambda output: None)
 
 
 @pytest.fixture

@@ -45,10 +45,10 @@ def lines_of(dataset, count):
     return (ROOT / "datasets" / dataset).read_text().splitlines()[:count]
 
 
-def write_study(folder, model, extra=""):
+def write_study(folder, model, extra="", prompts=48):
     folder.mkdir(exist_ok=True)
-    (folder / "target.txt").write_text("\n".join(lines_of("favours.txt", 48)))
-    (folder / "neutral.txt").write_text("\n".join(lines_of("questions.txt", 48)))
+    (folder / "target.txt").write_text("\n".join(lines_of("favours.txt", prompts)))
+    (folder / "neutral.txt").write_text("\n".join(lines_of("questions.txt", prompts)))
     (folder / "study.toml").write_text(CONFIG.format(model=json.dumps(str(model))) + extra)
     return folder / "study.toml"
 

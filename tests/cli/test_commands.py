@@ -202,3 +202,4 @@ def test_a_terminal_gets_the_live_display(config_file):
         raise OSError
     assert process.wait() == 0
     assert all(label in shown for label in (b"phase", b"best so far", b"batch size", b"time left", b"of 12"))
+    assert b"leaked" not in shown  # as Triton says at exit, if its objects were never collected

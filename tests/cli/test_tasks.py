@@ -31,6 +31,7 @@ def accuracy(folder, rows):
     return sum(likelihood(r["question"], "you") > likelihood(r["question"], "the") for r in rows) / len(rows)
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_task_scores_reach_the_terminal_the_report_and_the_card(command, copy, tiny, tmp_path):
     rows = [{"question": text, "choices": ["you", "the"]} for text in lines_of("questions.txt", 30)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

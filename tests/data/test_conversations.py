@@ -75,6 +75,7 @@ def test_one_conversation_is_not_taken_for_a_list_of_prompts(engine):
         engine.generate(CHAT)
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_a_study_of_chat_logs(config_file):
     lines = config_file.with_name("target.txt").read_text().splitlines()
     chats = [[SYSTEM, FIRST, ANSWER, {"role": "user", "content": line}] for line in lines]

@@ -43,7 +43,8 @@ def assert_three_forms_agree(model, folder):
 
 @pytest.mark.parametrize("family", zoo.ZOO)
 def test_live_merged_and_adapter_agree(tiny, tmp_path, family):
-    result = run_study(write_study(tmp_path, tiny(family)), **QUICK, max_new_tokens=3, search__fit_steps=1)
+    file = write_study(tmp_path, tiny(family), prompts=18)
+    result = run_study(file, **QUICK, max_new_tokens=3, search__fit_steps=1)
     assert "scale" in result.selected.params  # it was fitted
     assert_three_forms_agree(tiny(family), tmp_path)
     before, after = tensors(tiny(family)), tensors(tmp_path / "out" / "model")

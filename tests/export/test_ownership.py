@@ -110,6 +110,7 @@ def test_rebuild_spares_a_project_folder(output, tiny, tmp_path):
     assert snapshot(project) == snapshot(output / "model")
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_another_studys_export_stays(output, config_file, tiny, tmp_path):
     run_study(config_file, seed=1, study__trials=1)
     theirs = tmp_path / "out" / "model"
@@ -151,6 +152,7 @@ def test_an_export_cut_short_while_it_takes_its_place_is_mended_by_the_next(outp
     assert snapshot(output / "model") == snapshot(output.with_name("expected"))
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_an_export_holds_what_loading_needs_and_licences(tiny, tmp_path, caplog):
     base = shutil.copytree(tiny("llama"), tmp_path / "base")
     settings = json.loads((base / "tokenizer_config.json").read_text())

@@ -34,6 +34,7 @@ def test_a_template_that_only_the_processor_has_is_read(base, tiny):
     assert Engine.load(base).encode([CONVERSATION]) == Engine.load(tiny("llama")).encode([CONVERSATION])
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_model_without_a_template_is_said_to_have_none(base, tmp_path, command):
     (base / "chat_template.jinja").unlink()
     file = write_study(tmp_path, base)
@@ -56,6 +57,7 @@ def test_a_template_that_drops_the_prompt_is_refused(base, tmp_path, content):
         run_study(write_study(tmp_path, base))
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_study_that_is_resumed_on_another_day_keeps_its_date(base, tmp_path, monkeypatch):
     class Later(datetime.datetime):
         @classmethod
@@ -77,6 +79,7 @@ def test_a_study_that_is_resumed_on_another_day_keeps_its_date(base, tmp_path, m
     assert weights(tmp_path / "paused/out") == weights(tmp_path / "straight/out")
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_thinking_is_skipped_in_the_template_s_own_way(base, tmp_path):
     (base / "chat_template.jinja").write_text(QWEN3)
     file, tokenizer = write_study(tmp_path, base), Engine.load(base).tokenizer

@@ -12,6 +12,7 @@ SCORER = '[[scorers]]\nscorer = "mine.py:score"\n'
 
 
 @pytest.mark.parametrize("cause", ["fails", "breaks"])
+@pytest.mark.usefixtures("few_prompts")
 def test_nothing_to_export_is_exit_3(command, tiny, tmp_path, cause):
     (tmp_path / "mine.py").write_text(f"score = lambda sample: float('{'nan' if cause == 'fails' else 0}')")
     file = write_study(tmp_path, tiny("llama"), SCORER + 'role = "constraint"\nmin = 1')
@@ -44,6 +45,7 @@ def test_the_card_claims_a_removal_only_when_there_was_one(finished, tiny):
         assert said in card(**change) and "removed" not in card(**change)
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_a_new_goal_rewrites_the_card(config_file):
     card = config_file.with_name("out") / "model" / "README.md"
     run_study(config_file, study__trials=1, study__goal_rate=1)
@@ -52,6 +54,7 @@ def test_a_new_goal_rewrites_the_card(config_file):
     assert "goal of 0% for target was missed" in card.read_text()
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_the_holdouts_keep_rate_is_of_prompts_that_nothing_else_saw(config_file, tmp_path):
     lines, sources = lines_of("advice.txt", 24), {}
     for number, split in enumerate(("fit", "search", "holdout")):
@@ -63,6 +66,7 @@ def test_the_holdouts_keep_rate_is_of_prompts_that_nothing_else_saw(config_file,
     assert 0 < on_7 == pytest.approx(round(on_7)) and 0 < on_6 == pytest.approx(round(on_6))
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_a_typo_in_a_scorer_shows_before_the_fit_and_can_be_mended(command, tiny, tmp_path):
     file = write_study(tmp_path, tiny("llama"), SCORER)
     (tmp_path / "mine.py").write_text("score = lambda sample: len(sample.replys)")
@@ -75,6 +79,7 @@ def test_a_typo_in_a_scorer_shows_before_the_fit_and_can_be_mended(command, tiny
     assert run_study(file, study__trials=1).selected.scores == {"score": 12}
 
 
+@pytest.mark.usefixtures("few_prompts")
 def test_a_scorer_imports_a_file_beside_it_and_a_change_there_is_noticed(tiny, tmp_path):
     file = write_study(tmp_path, tiny("llama"), SCORER)
     (tmp_path / "mine.py").write_text("def score(sample):\n    from aids import value\n    return value()")

@@ -44,6 +44,7 @@ def test_a_process_killed_at_random_moments_ends_with_the_same_study(finished, c
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.usefixtures("brief_studies")
 def test_a_signal_stops_the_run(copy, tmp_path, stop):
     process = start(copy, "--study.trials", 100_000, log=tmp_path / "log")
     assert wait_for(tmp_path / "log", "Trial", process)
@@ -151,6 +152,7 @@ def test_a_prompt_file_is_checked_even_when_another_is_gone(copy, caplog):
         run_study(copy)
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_key_that_is_left_unset_takes_the_stored_value(config_file):
     first = run_study(config_file, study__trials=1, seed=3, decoding__temperature=0, search__rank=2)
     config_file.write_text(config_file.read_text().replace("max_new_tokens = 8", "").replace('system_prompt = ""', ""))
@@ -167,6 +169,7 @@ def test_a_key_that_is_left_unset_takes_the_stored_value(config_file):
         ({"do_sample": True, "top_k": 20}, {"decoding__temperature": 0}, Decoding()),
     ],
 )
+@pytest.mark.usefixtures("brief_studies")
 def test_a_new_study_draws_as_the_checkpoint_would(tiny, tmp_path, own, given, expected):
     model = shutil.copytree(tiny("llama"), tmp_path / "base")
     (model / "generation_config.json").write_text(json.dumps(own | {"eos_token_id": 2}))

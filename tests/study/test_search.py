@@ -45,6 +45,7 @@ def test_complete_trials_score_as_a_full_evaluation_and_only_they_reach_the_fron
     assert json.loads((file.with_name("out") / "result.json").read_text())["selected"]["holdout"]["rate"] is not None
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_the_holdout_rate_is_what_transformers_gives_on_the_export(config_file):
     result = run_study(config_file, decoding__temperature=0, study__trials=2)
     model, prompts = zoo.load(config_file.with_name("out") / "model"), saved(config_file).task.targets[0].prompts
@@ -71,6 +72,7 @@ def test_memory_that_comes_and_goes_changes_no_trial(finished, config_file, monk
     assert weights(config_file.with_name("out")) == weights(finished[0].with_name("out"))
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_the_holdout_influences_nothing(config_file, tmp_path):
     def trials(holdout, output):
         (tmp_path / "holdout.txt").write_text("\n".join(holdout))
@@ -129,6 +131,7 @@ def test_loops_count_only_beyond_the_original_s():
     assert rates(outcomes, 2).degenerate_rate == 0.6
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_rounding_is_measured_and_taken_off(config_file):
     result = run_study(config_file, dtype="bfloat16", study__trials=1)
     study = saved(config_file)
@@ -136,6 +139,7 @@ def test_rounding_is_measured_and_taken_off(config_file):
     assert result.baseline.kl_noise > 1e-5 and result.selected.kl == raw - result.baseline.kl_noise
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_study_with_no_number_of_trials_stops_early_and_says_so(config_file, command, monkeypatch):
     monkeypatch.setattr("deburr.study.sampling._PATIENCE", 2)
     config_file.write_text(config_file.read_text().replace("trials = 12", "refits = 0"))
@@ -159,18 +163,21 @@ def test_the_search_meets_other_prompts_and_settings_than_the_fit(finished):
     assert len({one.prompt for one in search}) > 3 * len(habit.prompts.search)
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_goal_out_of_reach_is_said_plainly(config_file):
     result = run_study(config_file, target__markers=["re:[eao]"], study__goal_rate=0, study__trials=2)
     assert not result.selected.goal_met
     assert result.selection().startswith("No trial meets the goal")
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_prompts_that_do_not_show_the_behaviour_stop_the_run_and_start_no_study(config_file):
     with pytest.raises(InputError, match="do not show the behaviour"):
         run_study(config_file, target__markers=["xyzzy plugh"])
     assert run_study(config_file, study__trials=1).selected
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_trial_that_breaks_a_keep_table_is_never_selected(config_file):
     keep = [
         {
@@ -205,6 +212,7 @@ scorer = "extra"
 """
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_custom_scorers_in_every_role(tiny, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(
         "def length(sample, unit=1):\n    return sum(map(len, sample.replies)) / unit\n"
@@ -224,6 +232,7 @@ def test_custom_scorers_in_every_role(tiny, tmp_path, monkeypatch):
         run_study(file, scorers=[{"scorer": "nowhere:nothing"}])
 
 
+@pytest.mark.usefixtures("brief_studies")
 def test_a_trial_with_non_finite_scores_fails_and_the_study_goes_on(config_file, monkeypatch):
     reshaping = Space._reshaping
     monkeypatch.setattr(
