@@ -188,7 +188,6 @@ def test_rewording_touches_only_the_last_turn():
 @pytest.mark.parametrize(
     ("error", "kind"), [(RuntimeError("no derivative"), DeburrError), (MemoryError(), MemoryExhausted)]
 )
-@pytest.mark.usefixtures("brief_studies")
 def test_a_failed_fit_stops_the_run_and_the_next_goes_on_as_planned(finished, config_file, monkeypatch, error, kind):
     def refuse(*_):
         raise error
