@@ -13,7 +13,7 @@ from deburr import InputError
 from deburr.edit.space import Space
 from deburr.pipeline.exporting import export, rebuild
 from deburr.results import Result
-from studies import full_scores, run_study, snapshot
+from studies import full_scores, run_study, snapshot, weights
 
 STUDIES = {"out": "study.toml", "guarded": "guarded.toml"}
 
@@ -108,9 +108,9 @@ def test_its_export_is_replaced_only_if_untouched(folder, old_export):
         run_study(folder / "guarded.toml")
     (old_export / "README.md").write_text(card)
     (folder / "guarded" / "report.html").write_text("<!doctype html>\n<title>deburr: base</title>")
-    before = load((old_export / "model.safetensors").read_bytes())
+    before = load(weights(old_export.parent))
     run_study(folder / "guarded.toml")
     # A study of format 1 did not store the norms that it preserved, and their last bit depends on torch's build.
-    torch.testing.assert_close(load((old_export / "model.safetensors").read_bytes()), before, rtol=3e-7, atol=0)
+    torch.testing.assert_close(load(weights(old_export.parent)), before, rtol=3e-7, atol=0)
     assert not (old_export / ".env").exists()
     assert (folder / "guarded" / "report.kept-1.html").exists()
